@@ -1,0 +1,1 @@
+"""Post-hoc concept probes against Concept Whitening, on equal terms."""
