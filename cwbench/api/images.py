@@ -1,0 +1,40 @@
+"""Collections of images that are decoded only when asked."""
+
+import hashlib
+from abc import ABC, abstractmethod
+
+import torch
+from torch import Tensor
+from torchvision.transforms.v2 import functional as transforms
+
+
+class Images(ABC):
+    """A fixed sequence of images."""
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def read(self, index: int, size: int) -> Tensor:
+        """One image, (3, size, size). The harness normalises uint8, and passes floats as given."""
+
+    @abstractmethod
+    def digest(self) -> str:
+        """A hash of the content and order, the same wherever the images are stored."""
+
+
+class ImageTensors(Images):
+    """Images held in memory, (n, 3, h, w)."""
+
+    def __init__(self, pixels: Tensor) -> None:
+        self.pixels = pixels
+
+    def __len__(self) -> int:
+        return len(self.pixels)
+
+    def read(self, index: int, size: int) -> Tensor:
+        return transforms.resize(self.pixels[index], [size, size])
+
+    def digest(self) -> str:
+        content = self.pixels.contiguous().view(torch.uint8).numpy()
+        return hashlib.sha256(content.data).hexdigest()[:16]

@@ -1,0 +1,91 @@
+"""A task supplies the splits. It is never handed to a method."""
+
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import ClassVar
+
+from torch import Tensor
+
+from cwbench.api.images import Images
+from cwbench.api.plugin import Plugin
+
+
+@dataclass(frozen=True)
+class ClassSplit:
+    """Examples of the main objective."""
+
+    images: Images
+    labels: Tensor
+    """(n,) indices into `Splits.classes`."""
+    groups: Tensor | None = None
+    """(n,) integers: the photograph or patient behind each example. None: each is its own."""
+
+
+@dataclass(frozen=True)
+class ConceptSplit:
+    """Examples of the concepts in the bank."""
+
+    images: Images
+    labels: Tensor
+    """(n, bank) booleans. A row may have several concepts, or none."""
+    groups: Tensor | None = None
+    """(n,) integers: the photograph or patient behind each example. None: each is its own."""
+    known: Tensor | None = None
+    """(n, bank) booleans: False where an example is neither positive nor negative."""
+
+
+@dataclass(frozen=True)
+class Boxes:
+    """Whole test photographs, and where the concepts are in them."""
+
+    images: Images
+    image: Tensor
+    """(m,) indices into `images`."""
+    concept: Tensor
+    """(m,) indices into `Splits.bank`."""
+    corners: Tensor
+    """(m, 4) left, top, right and bottom, as shares of the photograph's width and height."""
+
+
+@dataclass(frozen=True)
+class Splits:
+    """Everything a task read, and the defaults that suit it."""
+
+    label: str
+    """Names the data above its leaderboard table, such as "sample: 40 classes"."""
+    image_size: int
+    classes: Sequence[str]
+    bank: Sequence[str]
+    """Every concept that is labelled. Those not chosen serve as negatives."""
+    concepts: Sequence[str]
+    """The concepts chosen by default."""
+    main_train: ClassSplit
+    main_test: ClassSplit
+    concept_train: ConceptSplit
+    concept_test: ConceptSplit
+    boxes: Boxes | None = None
+    weights: Mapping[str, str] = field(default_factory=dict)
+    """Default `--weights` by backbone, where the data has its own published networks."""
+    budget: Mapping[str, object] = field(default_factory=dict)
+    """Defaults for the `train.` settings."""
+    skipped: Sequence[str] = ()
+    """Files left out because they cannot be read, each with the reason."""
+    notes: Sequence[str] = ()
+    """What the user should be told, such as a column that an export lacks."""
+
+
+class Task(Plugin):
+    """A main objective and a bank of concepts. Its fields are set with `--set task.key=value`."""
+
+    backbone: ClassVar[str] = "resnet18"
+    layer: ClassVar[str | None] = None
+    """None: the backbone's last numbered site."""
+    concept_groups: ClassVar[Mapping[str, Sequence[str]]] = {}
+    """Names that `--concepts` accepts in place of a list."""
+    main_metrics: ClassVar[Sequence[str]] = ("top1", "top5")
+
+    @abstractmethod
+    def load(self, root: Path) -> Splits:
+        """List the examples under `root`; raise `UserError` if they are not there."""

@@ -1,0 +1,149 @@
+"""The record of one run: `results/<task>/<method>/<run_id>.json`."""
+
+import base64
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import numpy as np
+from pydantic import AfterValidator, AwareDatetime, BaseModel, ConfigDict, ValidationError
+
+from cwbench.console import warn
+from cwbench.errors import UserError
+from cwbench.files import atomic, slug
+
+Protocol = Literal["fair", "paper"]
+Direction = Literal["higher", "lower", "neither"]
+Scope = Literal["readout", "space", "model"]
+
+
+def pack(values: np.ndarray) -> str:
+    return base64.b64encode(values.astype("<f4").tobytes()).decode()
+
+
+def unpack(text: str) -> np.ndarray:
+    return np.frombuffer(base64.b64decode(text, validate=True), "<f4").astype(float)
+
+
+def _unpackable(text: str) -> str:
+    unpack(text)
+    return text
+
+
+Packed = Annotated[str, AfterValidator(_unpackable)]
+"""Little-endian float32 numbers in base64."""
+
+
+class Part(BaseModel):
+    model_config = ConfigDict(allow_inf_nan=False)
+
+
+class Score(Part):
+    """One metric's result."""
+
+    value: float
+    low: float | None = None
+    high: float | None = None
+    per_concept: dict[str, float] = {}
+    direction: Direction | None = None
+    scope: Scope | None = None
+    details: dict[str, Any] = {}
+    """Matrices and curves behind the value."""
+    replicates: Packed | None = None
+    """The value under each resampling of the test set: bootstrap draws under `fair`, five parts
+    under `paper`. Runs on the same data share the resamplings, so differences are paired."""
+    concept_replicates: dict[str, Packed] = {}
+
+
+class Setup(Part):
+    """What a run was scored on."""
+
+    data: str = ""
+    """The task's label for the data."""
+    split: Literal["test", "validation"] = "test"
+    image_size: int | None = None
+    backbone: str = ""
+    weights: str = ""
+    layer: str = ""
+    """The site's module path."""
+    layer_number: int | None = None
+    concepts: list[str] = []
+    budget: dict[str, Any] = {}
+    task_settings: dict[str, Any] = {}
+
+
+class Hashes(Part):
+    data: str = ""
+    weights: str = ""
+    method: str = ""
+    metrics: dict[str, str] = {}
+
+
+class Record(Part):
+    schema_version: Literal[1]
+    task: str
+    method: str
+    protocol: Protocol
+    seed: int
+    metrics: dict[str, Score]
+    run_id: str = ""
+    family: Literal["post-hoc", "intrinsic"] = "post-hoc"
+    oracle: bool = False
+    """Whether a choice was made on the test set."""
+    settings: dict[str, Any] = {}
+    changed_settings: list[str] = []
+    """The settings that differ from the method's defaults."""
+    setup: Setup = Setup()
+    hashes: Hashes = Hashes()
+    counts: dict[str, int] = {}
+    """Examples, skipped files, training steps, alignments."""
+    notes: list[str] = []
+    versions: dict[str, str] = {}
+    hardware: str = ""
+    seconds: float | None = None
+    peak_memory_mb: float | None = None
+    finished: AwareDatetime | None = None
+
+    def conditions(self) -> dict[str, Any]:
+        """Runs are ranked together only if all of these agree."""
+        return {
+            "task": self.task,
+            "protocol": self.protocol,
+            "split": self.setup.split,
+            "data": self.hashes.data,
+            "backbone": self.setup.backbone,
+            "weights": self.hashes.weights,
+            "layer": self.setup.layer,
+            "concepts": sorted(self.setup.concepts),
+            "budget": self.setup.budget,
+        }
+
+
+def record_path(results: Path, task: str, method: str, run_id: str) -> Path:
+    return results / slug(task) / slug(method) / f"{run_id}.json"
+
+
+def write_record(record: Record, results: Path) -> None:
+    with atomic(record_path(results, record.task, record.method, record.run_id)) as scratch:
+        scratch.write_text(record.model_dump_json(indent=1) + "\n", encoding="utf-8")
+
+
+def read_record(path: Path) -> Record:
+    try:
+        return Record.model_validate_json(path.read_text(encoding="utf-8-sig"))
+    except ValidationError as error:
+        first = error.errors()[0]
+        cause = f"{'.'.join(map(str, first['loc']))} {first['msg']}".strip()
+    except (OSError, UnicodeError) as error:
+        cause = str(error)
+    raise UserError(f"{path} is not a readable record ({cause}).")
+
+
+def read_records(results: Path) -> list[Record]:
+    """Every record under `results`. A damaged one is named and skipped."""
+    records = []
+    for path in sorted(results.glob("*/*/[!.]*.json")):
+        try:
+            records.append(read_record(path))
+        except UserError as error:
+            warn(f"{error} Skipped.")
+    return records
