@@ -1,0 +1,61 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from sklearn.metrics import roc_auc_score
+
+from cwbench import statistics
+from cwbench.statistics import interval, resample, weighted_auc
+
+
+@given(st.lists(st.tuples(st.integers(-3, 3), st.booleans()), max_size=40))
+def test_weighted_auc_equals_scikit_learn_with_ties(examples):
+    scores, labels = map(np.array, zip(*examples, (0, True), (1, False), strict=True))
+    weights = resample(np.arange(len(scores)) // 2, "fair")[:3]
+    expected = [roc_auc_score(labels, scores, sample_weight=row.astype(float)) for row in weights]
+    assert weighted_auc(scores, labels, weights) == pytest.approx(expected)
+
+
+def test_weighted_auc_is_the_same_in_chunks(monkeypatch):
+    scores = np.random.default_rng(0).normal(size=50)
+    arguments = scores, np.arange(50) < 9, resample(np.arange(50), "fair")
+    whole = weighted_auc(*arguments)
+    monkeypatch.setattr(statistics, "_CHUNK", 350)
+    assert weighted_auc(*arguments) == pytest.approx(whole)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_part_without_a_class_has_no_auc():
+    weights = np.array([[1, 0, 1], [1, 1, 0], [0, 0, 1]])
+    aucs = weighted_auc(np.array([0.0, 1, 2]), np.array([False, False, True]), weights)
+    np.testing.assert_equal(aucs, [1, np.nan, np.nan])
+
+
+def test_bootstrap_weights_follow_the_photograph_and_never_change():
+    weights = resample(np.array([7, 3, 7, 90]), "fair")
+    assert weights.shape == (300, 4) and weights.dtype == np.float32
+    assert (weights > 0).all() and (weights[:, 0] == weights[:, 2]).all()
+    # Records of different releases are paired only while this holds.
+    uniform = np.array([0.5488135, 0.71518937, 0.60276338])  # MT19937 from seed 0
+    first = -np.log(1 - uniform)
+    assert weights[0, [1, 0, 3]] == pytest.approx(first / first.mean())
+
+
+@given(st.lists(st.integers(0, 30), min_size=1, max_size=80))
+def test_the_five_parts_split_the_photographs_evenly(groups):
+    _, first, group = np.unique(groups, return_index=True, return_inverse=True)
+    parts = resample(np.array(groups), "paper")
+    assert len(parts) == 5 and ((parts == 1).sum(0) == 1).all() and (parts.sum(0) == 1).all()
+    assert (parts == parts[:, first][:, group]).all()
+    assert np.ptp(parts[:, first].sum(1)) <= 1
+
+
+def test_the_paper_gives_one_standard_deviation_over_the_parts_that_have_a_value():
+    parts = np.array([0.7, np.nan, 0.8, 0.9, np.nan])
+    assert interval(0.8, parts, "paper", True) == pytest.approx((0.7, 0.9))
+
+
+@given(st.floats(0, 1), st.lists(st.floats(0, 1), max_size=9), st.sampled_from(["fair", "paper"]))
+def test_a_bounded_interval_holds_its_value_and_stays_in_bounds(value, replicates, protocol):
+    low, high = interval(value, np.array(replicates), protocol, True)
+    assert 0 <= low <= value + 1e-12 and value - 1e-12 <= high <= 1
