@@ -10,6 +10,7 @@ from torch import Tensor
 
 from cwbench.api.images import Images
 from cwbench.api.plugin import Plugin
+from cwbench.errors import UserError
 
 
 @dataclass(frozen=True)
@@ -76,6 +77,32 @@ class Splits:
     """What the user should be told, such as a column that an export lacks."""
 
 
+@dataclass(frozen=True)
+class Download:
+    """One file from a publisher. A zip or tar archive is unpacked."""
+
+    url: str
+    size: int
+    """Roughly, in bytes."""
+    terms: str
+    """Shown before anything is fetched."""
+    into: str = ""
+    """The folder that receives it, below the task's data folder."""
+    known_hash: str | None = None
+    """Such as "md5:…" or "sha256:…", where the publisher gives one."""
+
+
+class MissingData(UserError):
+    """Says where a task looked and the layout it expects. Its `downloads` are then offered."""
+
+    def __init__(self, what: str, root: Path, layout: str) -> None:
+        super().__init__(what, root, layout)
+
+    def __str__(self) -> str:
+        what, root, layout = self.args
+        return f"No {what} in {root}. Expected {layout}."
+
+
 class Task(Plugin):
     """A main objective and a bank of concepts. Its fields are set with `--set task.key=value`."""
 
@@ -85,6 +112,8 @@ class Task(Plugin):
     concept_groups: ClassVar[Mapping[str, Sequence[str]]] = {}
     """Names that `--concepts` accepts in place of a list."""
     main_metrics: ClassVar[Sequence[str]] = ("top1", "top5")
+    downloads: ClassVar[Mapping[str, Sequence[Download]]] = {}
+    """What `cwbench data get` fetches, by tier. The first tier is offered on `MissingData`."""
 
     @abstractmethod
     def load(self, root: Path) -> Splits:

@@ -1,0 +1,267 @@
+"""Images on disk, named by their content."""
+
+# Paths are strings in the scan: 1.8 million Path objects would cost a gigabyte.
+# ruff: noqa: PTH116, PTH118, PTH119, PTH120, PTH123
+
+import copy
+import functools
+import hashlib
+import json
+import os
+import stat
+import time
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO, Self
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from PIL import Image, ImageOps, UnidentifiedImageError
+from torch import Tensor
+
+from cwbench import console, files
+from cwbench.api.images import Images
+from cwbench.errors import UserError
+from cwbench.folders import cache_folder
+
+MAX_PIXELS = 150_000_000
+_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
+# What Pillow's decoders raise on a damaged file.
+_DAMAGE = (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError)
+# A file system's clock may tick this slowly, so a younger file could change again unnoticed.
+_SETTLED_NS = 2_000_000_000
+_CHUNK = 1024
+
+
+@dataclass(frozen=True)
+class Scan:
+    """What one pass over the files found, by example."""
+
+    content: np.ndarray
+    """(n,) int64 hashes, equal for byte-identical files."""
+    sizes: np.ndarray
+    """(n, 2) stored width and height; zeros where the file cannot be read."""
+    problems: dict[int, str]
+    """Path and reason, for each example that cannot be read."""
+
+
+class ImageFiles(Images):
+    """Image files, or boxes in them. Safe to pickle, and to read from several threads.
+
+    A whole image is resized by its shorter side and cropped to the centre, or with `squeeze`
+    resized whole. `boxes`, (n, 4) left, top, right and bottom in pixels, are always squeezed.
+    With `upright=False` EXIF rotation is ignored, as COCO's boxes need.
+    """
+
+    def __init__(
+        self,
+        paths: Iterable[str | os.PathLike[str]],
+        boxes: ArrayLike | None = None,
+        *,
+        squeeze: bool = False,
+        upright: bool = True,
+    ) -> None:
+        self._files = _Files(paths)
+        self._rows = np.arange(len(self._files))
+        self._boxes = None if boxes is None else _pixel_boxes(boxes, len(self))
+        self._squeeze = squeeze
+        self._upright = upright
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def path(self, index: int) -> Path:
+        return Path(self._files[self._rows[index]])
+
+    def select(self, rows: ArrayLike, boxes: ArrayLike | None = None) -> Self:
+        """The examples at `rows` (indices or a mask), or `boxes` in them. The scan is shared."""
+        chosen = copy.copy(self)
+        index = np.asarray(rows) if np.size(rows) else np.zeros(0, int)
+        chosen._rows = self._rows[index]
+        if boxes is not None:
+            chosen._boxes = _pixel_boxes(boxes, len(chosen))
+        elif self._boxes is not None:
+            chosen._boxes = self._boxes[index]
+        return chosen
+
+    def scan(self) -> Scan:
+        """Hash and decode every file, unless the cache knows it unchanged."""
+        found, reasons = self._files.scanned
+        found = found[self._rows]
+        problems = {
+            int(index): f"{self.path(index)}: {reasons[self._rows[index]]}"
+            for index in np.flatnonzero(found[:, 1] == 0)
+        }
+        return Scan(found[:, 0], found[:, 1:], problems)
+
+    def read(self, index: int, size: int) -> Tensor:
+        path = self.path(index)
+        try:
+            if self._boxes is None:
+                image = _decode(path, self._upright, at_least=2 * size)
+            else:
+                photograph = _decode_recent(path, self._upright, _stamp(path.stat()))
+                image = photograph.crop(tuple(self._boxes[index].tolist()))
+        except _DAMAGE as error:
+            raise UserError(
+                f"Cannot read {path}: {_reason(error)}. Replace or remove it."
+            ) from None
+        if self._squeeze or self._boxes is not None:
+            image = image.resize((size, size), Image.Resampling.BILINEAR)
+        else:
+            image = ImageOps.fit(image, (size, size), Image.Resampling.BILINEAR)
+        return torch.from_numpy(np.asarray(image).transpose(2, 0, 1).copy())
+
+    def digest(self) -> str:
+        content = hashlib.sha256(self.scan().content.astype("<i8").tobytes())
+        if self._boxes is not None:
+            content.update(self._boxes.astype("<i4").tobytes())
+        squeezed = self._squeeze or self._boxes is not None
+        return files.digest(content.hexdigest(), len(self), squeezed, self._upright)
+
+
+class _Files:
+    """Paths packed in one buffer: a third the size of a list, and not copied by forked workers."""
+
+    def __init__(self, paths: Iterable[str | os.PathLike[str]]) -> None:
+        here = str(Path.cwd())
+        encoded = [os.fsencode(os.path.join(here, path)) for path in paths]
+        self._text = b"".join(encoded)
+        self._starts = np.cumsum([0, *map(len, encoded)])
+
+    def __len__(self) -> int:
+        return len(self._starts) - 1
+
+    def __getitem__(self, row: int) -> str:
+        return os.fsdecode(self._text[self._starts[row] : self._starts[row + 1]])
+
+    @functools.cached_property
+    def scanned(self) -> tuple[np.ndarray, dict[int, str]]:
+        """(n, 3) hash, width and height; and why some rows cannot be read."""
+        by_folder = defaultdict(list)
+        for row in range(len(self)):
+            by_folder[os.path.dirname(self[row])].append(row)
+        found = np.zeros((len(self), 3), np.int64)
+        reasons = {}
+        with ThreadPoolExecutor(min(16, os.cpu_count() or 1)) as pool:
+            results = (
+                pair
+                for folder, rows in by_folder.items()
+                for pair in zip(
+                    rows, _scan_folder(folder, [self[row] for row in rows], pool), strict=True
+                )
+            )
+            for row, result in console.track(results, "Checking images", len(self)):
+                if isinstance(result, str):
+                    reasons[row] = result
+                else:
+                    found[row] = result
+        return found, reasons
+
+
+def _scan_folder(
+    folder: str, paths: list[str], pool: ThreadPoolExecutor
+) -> Iterator[list[int] | str]:
+    """Each file's hash, width and height, or its fault. A memo a folder lets a long scan resume."""
+    memo_file = cache_folder() / "scans" / f"{files.digest(folder, MAX_PIXELS)}.json"
+    memo: dict[str, list[int]] = {}
+    with suppress(OSError, ValueError):
+        memo = json.loads(memo_file.read_bytes())
+    changed = False
+    for start in range(0, len(paths), _CHUNK):
+        chunk = paths[start : start + _CHUNK]
+        results = {path: _recall(path, memo) for path in chunk}
+        new = [path for path, result in results.items() if result is None]
+        settled = time.time_ns() - _SETTLED_NS
+        for path, entry in zip(new, pool.map(_examine, new), strict=True):
+            results[path] = entry if isinstance(entry, str) else entry[3:]
+            if not isinstance(entry, str) and entry[2] < settled:
+                memo[os.path.basename(path)] = entry
+                changed = True
+        yield from (results[path] or "" for path in chunk)
+    if changed:
+        with files.atomic(memo_file) as scratch:
+            scratch.write_text(json.dumps(memo))
+
+
+def _stamp(status: os.stat_result) -> tuple[int, int, int]:
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def _recall(path: str, memo: dict[str, list[int]]) -> list[int] | str | None:
+    try:
+        status = os.stat(path)
+    except (OSError, ValueError) as error:
+        return _reason(error)
+    if not stat.S_ISREG(status.st_mode):
+        return "not a file"
+    entry = memo.get(os.path.basename(path))
+    return entry[3:] if entry and tuple(entry[:3]) == _stamp(status) else None
+
+
+def _examine(path: str) -> list[int] | str:
+    """A file's stamp, hash, width and height; or why it cannot be read."""
+    try:
+        with open(path, "rb") as file:
+            stamp = _stamp(os.fstat(file.fileno()))
+            image = _open(file)
+            size = image.size
+            image.draft(None, (1, 1))  # A JPEG is still read to its end, at an eighth the size.
+            image.load()
+            file.seek(0)
+            content = hashlib.file_digest(file, "sha256").digest()
+    except _DAMAGE as error:
+        return _reason(error)
+    return [*stamp, int.from_bytes(content[:8], "little", signed=True), *size]
+
+
+def _open(file: BinaryIO) -> Image.Image:
+    image = Image.open(file, formats=_FORMATS)
+    if image.width * image.height > MAX_PIXELS:
+        raise Image.DecompressionBombError
+    return image
+
+
+def _reason(error: Exception) -> str:
+    if isinstance(error, Image.DecompressionBombError):
+        return f"over the limit of {MAX_PIXELS // 10**6} megapixels"
+    if isinstance(error, UnidentifiedImageError):
+        return "not an image"
+    if isinstance(error, FileNotFoundError):
+        return "missing"
+    return getattr(error, "strerror", None) or f"damaged ({error})"
+
+
+def _decode(path: Path, upright: bool, at_least: int | None = None) -> Image.Image:
+    """The image in 8-bit RGB. A large JPEG shrinks as it is decoded, to sides of `at_least`."""
+    with path.open("rb") as file:
+        image = _open(file)
+        if at_least:
+            image.draft(None, (at_least, at_least))
+        image.load()
+        if upright:
+            ImageOps.exif_transpose(image, in_place=True)
+    if image.mode.startswith("I"):  # Pillow would clip 16 bits at 255.
+        image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
+    if image.has_transparency_data:
+        white = Image.new("RGBA", image.size, "white")
+        image = Image.alpha_composite(white, image.convert("RGBA"))
+    return image.convert("RGB")
+
+
+@functools.lru_cache(maxsize=16)
+def _decode_recent(path: Path, upright: bool, stamp: tuple[int, int, int]) -> Image.Image:
+    """The crops of one photograph come in a row. `stamp` keeps a changed file from hitting."""
+    return _decode(path, upright)
+
+
+def _pixel_boxes(boxes: ArrayLike, count: int) -> np.ndarray:
+    corners = np.rint(np.asarray(boxes, float).reshape(-1, 4)).astype(np.int32)
+    if len(corners) != count or (corners[:, 2:] <= corners[:, :2]).any():
+        raise UserError("Give one box an image, as left, top, right, bottom, a pixel or more wide.")
+    return corners

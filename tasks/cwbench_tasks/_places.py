@@ -1,0 +1,185 @@
+"""Scenes: Places365-Standard by its file lists, or as one folder a class."""
+
+import hashlib
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from cwbench.api import Download, ImageFiles, MissingData, UserError
+from cwbench_tasks._examples import Examples, Findings, held_out
+from cwbench_tasks._folders import composed, find, homes, images_under, subfolders
+
+TRAINING_IMAGES = 1_803_460
+VALIDATION_IMAGES = 36_500
+_LAYOUT = (
+    "places/train/<class>/ and places/val/<class>/, or places/ with categories_places365.txt, "
+    "places365_val.txt and val_256/"
+)
+_CATEGORIES = "categories_places365.txt"
+# Of the 365 names in their published order, as `_plain` spells them.
+_OFFICIAL_NAMES = "c2b8340fdbbb4377"
+
+
+def _download(name: str, size: float, md5: str) -> Download:
+    terms = "Places365 (MIT CSAIL): for non-commercial research and education; do not distribute."
+    url = f"http://data.csail.mit.edu/places/places365/{name}"
+    return Download(url, int(size), terms, "places", f"md5:{md5}")
+
+
+VALIDATION_DOWNLOADS = (
+    _download("filelist_places365-standard.tar", 67e6, "35a0585fee1fa656440f3ab298f8479c"),
+    _download("val_256.tar", 525e6, "e27b17d8d44f4af9a78502beb927f808"),
+)
+TRAINING_DOWNLOAD = _download(
+    "train_256_places365standard.tar", 26e9, "53ca1c756c3d1e7809517cc47c5561c5"
+)
+
+Listing = tuple[list[str], list[int]]
+"""Paths and their classes."""
+
+
+@dataclass(frozen=True)
+class Scenes:
+    """What is on disk; no image has been opened yet."""
+
+    classes: Sequence[str]
+    train: Listing | None
+    val: Listing
+
+    @property
+    def official(self) -> bool:
+        names = " ".join(map(_plain, self.classes))
+        return hashlib.sha256(names.encode()).hexdigest().startswith(_OFFICIAL_NAMES)
+
+    @property
+    def full(self) -> bool:
+        counts = len(self.train[0]) if self.train else 0, len(self.val[0])
+        return self.official and counts == (TRAINING_IMAGES, VALIDATION_IMAGES)
+
+    @property
+    def label(self) -> str:
+        if self.full:
+            return "Places365"
+        if not self.train and self.official and len(self.val[0]) == VALIDATION_IMAGES:
+            return "Places365 validation set, split by cwbench"
+        count = len(self.val[0]) + (len(self.train[0]) if self.train else 0)
+        split = "" if self.train else ", split by cwbench"
+        return f"sample of {count:,} scenes in {len(self.classes)} classes{split}"
+
+    def defaults(self) -> dict[str, Any]:
+        """The published networks and the paper's schedule, where they suit these scenes."""
+        networks = ("resnet18", "resnet50", "densenet161") if self.official else ()
+        return {
+            "weights": dict.fromkeys(networks, "places365"),
+            "budget": {"epochs": 1, "learning_rate": 0.05, "layers": "all"} if self.full else {},
+        }
+
+    def split(self, findings: Findings) -> tuple[Examples, Examples]:
+        def read(listing: Listing) -> Examples:
+            return findings.readable(ImageFiles(listing[0]), np.array(listing[1]))
+
+        val = read(self.val)
+        if self.train:
+            return read(self.train), val
+        test = held_out(val.groups, val.labels)
+        return val[~test], val[test]
+
+
+def list_scenes(root: Path, validation_only: bool = False) -> Scenes:
+    places = homes(root, "places")
+    categories = find(places, _CATEGORIES)
+    if val_images := find(places, "val_256", "val_large"):
+        size = val_images.name.removeprefix("val_")
+        names = f"data_{size}_standard", f"data_{size}", "data_256_standard", "data_256"
+        train_images = find(places, *names, "data_large_standard", "data_large")
+        classes = _class_names(categories or _needed(places, _CATEGORIES))
+        train = None
+        if train_images and not validation_only:
+            train = _listed(_needed(places, "places365_train_standard.txt"), train_images, classes)
+        val = _listed(_needed(places, "places365_val.txt"), val_images, classes)
+        return Scenes(classes, train, val)
+    # The innermost first: a root that holds several data sets may have a val/ of another.
+    for home in [*places[1:], root]:
+        if subfolders(home / "val"):
+            return _from_folders(home, categories, validation_only)
+    raise MissingData("scenes", root, _LAYOUT)
+
+
+def _needed(places: list[Path], name: str) -> Path:
+    if path := find(places, name):
+        return path
+    raise MissingData(name, places[0], "it from filelist_places365-standard.tar, in places/")
+
+
+def _numbered_lines(path: Path) -> Listing:
+    """Lines of a name and a class index."""
+    names, indices = [], []
+    with path.open(encoding="utf-8-sig", errors="replace") as lines:
+        for number, line in enumerate(lines, 1):
+            if not (words := line.strip().rsplit(maxsplit=1)):
+                continue
+            if len(words) < 2 or not words[1].isdecimal() or len(words[1]) > 9:
+                raise UserError(
+                    f"{path}, line {number}: expected a name and a class index, "
+                    f"not {line.strip()[:60]!r}. Fetch the file again."
+                )
+            names.append(words[0])
+            indices.append(int(words[1]))
+    if not names:
+        raise UserError(f"{path} is empty. Fetch the file again.")
+    return names, indices
+
+
+def _class_names(path: Path) -> list[str]:
+    """In the order of their indices, with "/b/bakery/shop" spelt as its folder: "bakery-shop"."""
+    names, indices = _numbered_lines(path)
+    if sorted(indices) != list(range(len(names))):
+        raise UserError(f"{path} must number its classes 0 to {len(names) - 1}, once each.")
+    ordered = [name for _, name in sorted(zip(indices, names, strict=True))]
+    return [re.sub(r"^/\w/", "", name).replace("/", "-") for name in ordered]
+
+
+def _listed(path: Path, images: Path, classes: Sequence[str]) -> Listing:
+    names, labels = _numbered_lines(path)
+    if max(labels) >= len(classes):
+        raise UserError(f"{path} has class {max(labels)}, but {_CATEGORIES} lists {len(classes)}.")
+    return [f"{images}/{name.lstrip('/')}" for name in names], labels
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[-/ ]", "_", composed(name).lower())
+
+
+def _published_order(name: str) -> str:
+    """Places365 sorts "desert/sand" before "desert_road", however a folder spells the slash."""
+    return re.sub(r"^(desert|field)_(sand|vegetation|cultivated|wild)$", r"\1-\2", name)
+
+
+def _from_folders(home: Path, categories: Path | None, validation_only: bool) -> Scenes:
+    train = [] if validation_only else subfolders(home / "train")
+    val = subfolders(home / "val")
+    present = {_plain(folder.name): composed(folder.name) for folder in (*val, *train)}
+    classes = sorted(present.values(), key=_published_order)
+    if categories:
+        classes = [name for name in _class_names(categories) if _plain(name) in present]
+        if strangers := sorted(present.keys() - set(map(_plain, classes))):
+            raise UserError(
+                f"{home} has a class {present[strangers[0]]!r} that {categories} lacks."
+            )
+    index = {_plain(name): position for position, name in enumerate(classes)}
+
+    def listing(folders: list[Path]) -> Listing:
+        paths: list[str] = []
+        labels: list[int] = []
+        for folder in sorted(folders, key=lambda folder: index[_plain(folder.name)]):
+            paths += images_under(folder)
+            labels += [index[_plain(folder.name)]] * (len(paths) - len(labels))
+        if not paths:
+            raise MissingData("images", folders[0].parent, "them in one folder a class")
+        return paths, labels
+
+    return Scenes(classes, listing(train) if train else None, listing(val))
