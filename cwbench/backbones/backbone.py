@@ -1,0 +1,32 @@
+"""A network with all that a run must know about it."""
+
+from dataclasses import dataclass, field
+
+from torch import nn
+
+Triple = tuple[float, float, float]
+
+IMAGENET_MEAN: Triple = (0.485, 0.456, 0.406)
+IMAGENET_STD: Triple = (0.229, 0.224, 0.225)
+
+
+@dataclass
+class Backbone:
+    name: str
+    net: nn.Module = field(repr=False)
+    """On the CPU, in float32 and evaluation mode. Maps (n, 3, h, w) to (n, classes)."""
+    weights: str
+    """An id or a file's name, never a path: records are shared."""
+    digest: str
+    """Of the loaded tensors and the normalisation; of the source too, for a user's network."""
+    pretrained: bool
+    head: str | None
+    """The path of the final Linear."""
+    needs_head: bool
+    """The weights had no head for these classes, so it is zero and must be fitted."""
+    mean: Triple
+    std: Triple
+    sites: dict[int, str]
+    """Layer number to module path."""
+    input_size: int | None
+    """The side in pixels, if the architecture takes no other."""

@@ -1,0 +1,68 @@
+"""Reading the tensors of a weights file, without running anything in it."""
+
+import argparse
+import pickle
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from cwbench.errors import UserError
+
+State = dict[str, Tensor]
+
+_STATE_KEYS = ("state_dict", "model_state_dict", "model", "net")
+
+
+def read_tensors(path: Path) -> State:
+    try:
+        content = _read(path)
+    except OSError as error:
+        if error.filename is None:  # PyTorch reports some truncated archives as an OSError.
+            raise _damaged(path) from error
+        raise UserError(f"Cannot read the weights {path}: {error.strerror}.") from error
+    except Exception as error:  # A damaged pickle can raise nearly anything.
+        if isinstance(error, pickle.UnpicklingError) and "Unsupported global" in str(error):
+            raise UserError(
+                f"{path} is damaged or holds Python objects, which are not safe to load. "
+                "Save the tensors alone: torch.save(net.state_dict(), path)."
+            ) from error
+        raise _damaged(path) from error
+    if isinstance(content, Mapping):
+        nested = (content[key] for key in _STATE_KEYS if isinstance(content.get(key), Mapping))
+        content = next(nested, content)
+        if content and all(isinstance(value, Tensor) for value in content.values()):
+            return {str(key): value for key, value in content.items()}
+    raise UserError(
+        f"{path} holds no state dict, at its top or under {', '.join(_STATE_KEYS)}. "
+        "Save one with torch.save(net.state_dict(), path)."
+    )
+
+
+def _read(path: Path) -> Any:
+    if path.suffix.lower() == ".safetensors":
+        return safetensors.torch.load_file(path)
+    with torch.serialization.safe_globals(_plain_data()), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        # The Places365 checkpoints come from Python 2, whose strings may hold any bytes.
+        return torch.load(path, map_location="cpu", weights_only=True, encoding="latin1")
+
+
+def _plain_data() -> list[Any]:
+    """What training scripts save beside the tensors: their arguments, and scores from NumPy."""
+    scalar = np.float64(0).__reduce__()[0]
+    names = [(scalar, f"numpy.{core}.multiarray.scalar") for core in ("core", "_core")]
+    dtypes = [type(np.dtype(name)) for name in ("float32", "float64", "int64")]
+    return [argparse.Namespace, np.dtype, *names, *dtypes]
+
+
+def _damaged(path: Path) -> UserError:
+    return UserError(
+        f"{path} is truncated, or is neither a safetensors nor a PyTorch file. "
+        "Delete it and get it again."
+    )

@@ -1,0 +1,151 @@
+"""Cutting a network in two before a site, so that the frozen front need run only once."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack
+from operator import attrgetter
+
+import torch
+from torch import Tensor, fx, nn
+from torch.nn.modules.conv import _ConvNd
+
+from cwbench.backbones.survey import evaluating
+
+
+def split(net: nn.Module, path: str, example: Tensor) -> tuple[nn.Module, nn.Module]:
+    """`(front, back)` with `back(front(x)) == net(x)`, checked on the images `example`.
+
+    The cut is the last point that only one tensor crosses and that leaves `back` a convolution or
+    linear layer before the site. Both halves hold `net`'s own modules under the same paths, though
+    in containers of their own. If there is no such cut, the answer is `(nn.Identity(), net)`.
+    """
+    net.get_submodule(path)
+    with evaluating(net):
+        try:
+            graph, parts = _trace(net, path)
+        except Exception:  # Tracing runs the network's code on stand-ins: anything may go wrong.
+            return nn.Identity(), net
+        nodes = list(graph.nodes)
+        for cut, crossing in _cuts(nodes, parts, path):
+            front = fx.GraphModule(parts, _front(nodes[:cut], crossing), "Front")
+            back = fx.GraphModule(parts, _back(nodes[cut:], crossing), "Back")
+            if _independent(front, back) and _faithful(net, front, back, path, example):
+                break
+        else:
+            return nn.Identity(), net
+    for container in {*front.modules(), *back.modules()} - set(net.modules()):
+        container.training = net.training
+    return front, back
+
+
+class _Caller(nn.Module):
+    """Calls the network with images alone, so that its optional arguments keep their defaults."""
+
+    def __init__(self, net: nn.Module) -> None:
+        super().__init__()
+        self.net = net
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.net(x)
+
+
+class _Tracer(fx.Tracer):
+    """Opens only the modules around the site, and plain sequences. The rest keep their own code."""
+
+    proxy_buffer_attributes = True
+
+    def __init__(self, site: str) -> None:
+        super().__init__()
+        self.site = site
+
+    def is_leaf_module(self, module: nn.Module, path: str) -> bool:
+        around = self.site.startswith(f"{path}.")
+        return path == self.site or not (around or type(module) is nn.Sequential)
+
+
+def _trace(net: nn.Module, path: str) -> tuple[fx.Graph, dict[str, object]]:
+    """The network's graph, and the modules and tensors that it names."""
+    graphs = []
+    for training in (True, False):
+        caller = _Caller(net).train(training)
+        with torch.random.fork_rng(devices=[]):
+            graphs.append(_Tracer(f"net.{path}").trace(caller))
+    in_training, graph = graphs
+    if str(in_training) != str(graph):
+        raise fx.proxy.TraceError("The graph would fix the training flag.")
+    parts = {}
+    for node in graph.nodes:
+        if node.op in ("call_module", "get_attr"):
+            part = attrgetter(node.target)(caller)
+            node.target = node.target.removeprefix("net.")
+            parts[node.target] = part
+    return graph, parts
+
+
+def _cuts(
+    nodes: list[fx.Node], parts: dict[str, object], path: str
+) -> Iterator[tuple[int, fx.Node]]:
+    """Each index at which `back` could start, last first, with the one value that crosses it."""
+    last_weights = 0
+    for index, node in enumerate(nodes):
+        if node.op == "call_module" and node.target == path:
+            break
+        module = parts[str(node.target)] if node.op == "call_module" else None
+        inside = module.modules() if isinstance(module, nn.Module) else ()
+        if any(isinstance(layer, _ConvNd | nn.Linear) for layer in inside):
+            last_weights = index
+    else:
+        return
+    position = {node: index for index, node in enumerate(nodes)}
+    last_use = {node: max((position[user] for user in node.users), default=0) for node in nodes}
+    for cut in range(last_weights, 1, -1):
+        live = [node for node in nodes[:cut] if last_use[node] >= cut]
+        if len(live) == 1:
+            yield cut, live[0]
+
+
+def _front(nodes: list[fx.Node], crossing: fx.Node) -> fx.Graph:
+    graph = fx.Graph()
+    copies: dict[fx.Node, fx.Node] = {}
+    for node in nodes:
+        copies[node] = graph.node_copy(node, copies.__getitem__)
+    graph.output(copies[crossing])
+    return graph
+
+
+def _back(nodes: list[fx.Node], crossing: fx.Node) -> fx.Graph:
+    graph = fx.Graph()
+    # The input is a cached tensor, which an in-place layer must not reach.
+    copies = {crossing: graph.call_method("clone", (graph.placeholder("x"),))}
+    for node in nodes:
+        copies[node] = graph.node_copy(node, copies.__getitem__)
+    return graph
+
+
+def _independent(front: nn.Module, back: nn.Module) -> bool:
+    """Training `back` must not change `front` through tied weights or statistics."""
+    return {*front.parameters(), *front.buffers()}.isdisjoint({*back.parameters(), *back.buffers()})
+
+
+def _faithful(net: nn.Module, front: nn.Module, back: nn.Module, path: str, x: Tensor) -> bool:
+    """Whether `front` gives a row for each image, and `back` then computes what `net` does."""
+    middle = front(x.clone())
+    if not isinstance(middle, Tensor) or middle.shape[:1] != x.shape[:1]:
+        return False
+    if len(x) > 1 and len(front(x[:1].clone())) != 1:
+        return False
+    seen: list[Tensor] = []
+    with ExitStack() as hooks:
+        # The logits alone prove nothing while the head is zero, so watch what leads to them too.
+        for module in back.modules():
+            if isinstance(module, nn.Linear):
+                hook = module.register_forward_pre_hook(lambda _, args: seen.extend(args))
+                hooks.enter_context(hook)
+        site = net.get_submodule(path)
+        hooks.enter_context(site.register_forward_hook(lambda _, __, out: seen.append(out.clone())))
+        seen.append(net(x.clone()))
+        half = len(seen)
+        seen.append(back(middle))
+    return len(seen) == 2 * half and all(
+        a.shape == b.shape and torch.allclose(a, b, rtol=1e-4, atol=1e-5)
+        for a, b in zip(seen[:half], seen[half:], strict=True)
+    )
