@@ -86,6 +86,8 @@ class Record(Part):
     seed: int
     metrics: dict[str, Score]
     run_id: str = ""
+    origin: str = ""
+    """Where the method comes from, empty if built in. Two methods may share a name."""
     family: Literal["post-hoc", "intrinsic"] = "post-hoc"
     oracle: bool = False
     """Whether a choice was made on the test set."""

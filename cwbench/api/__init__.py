@@ -2,19 +2,44 @@
 
 from cwbench.api.image_files import ImageFiles
 from cwbench.api.images import Images, ImageTensors
+from cwbench.api.method import (
+    ConceptMethod,
+    Features,
+    IntrinsicMethod,
+    Method,
+    Trainer,
+    TrainingData,
+)
+from cwbench.api.metric import Evidence, Measurement, Metric
+from cwbench.api.model import ConceptModel, Layout
+from cwbench.api.plugin import Plugin
+from cwbench.api.readout import Readout
 from cwbench.api.task import Boxes, ClassSplit, ConceptSplit, Download, MissingData, Splits, Task
 from cwbench.errors import UserError
 
 __all__ = [
     "Boxes",
     "ClassSplit",
+    "ConceptMethod",
+    "ConceptModel",
     "ConceptSplit",
     "Download",
+    "Evidence",
+    "Features",
     "ImageFiles",
     "ImageTensors",
     "Images",
+    "IntrinsicMethod",
+    "Layout",
+    "Measurement",
+    "Method",
+    "Metric",
     "MissingData",
+    "Plugin",
+    "Readout",
     "Splits",
     "Task",
+    "Trainer",
+    "TrainingData",
     "UserError",
 ]

@@ -1,0 +1,103 @@
+"""The contract of a metric."""
+
+from abc import abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Literal, Protocol
+
+import numpy as np
+from torch import Tensor
+
+from cwbench.api.model import ConceptModel
+from cwbench.api.plugin import Plugin
+from cwbench.api.task import Boxes
+
+
+class Lab(Protocol):
+    """The costly things that a metric may ask for. Inputs are what `model` takes."""
+
+    @property
+    def model(self) -> ConceptModel: ...
+
+    @property
+    def boxes(self) -> Boxes | None:
+        """Whole test photographs; `Boxes.concept` is a column of the scores, or -1."""
+
+    def inputs(
+        self, split: Literal["concepts", "main", "boxes"], rows: Sequence[int] | np.ndarray
+    ) -> Iterator[Tensor]:
+        """Batches of these test examples."""
+
+    def refit(self, seed_offset: int = 0, examples: int | None = None) -> np.ndarray:
+        """Test scores (n, k) of the method fitted again, with `examples` for each concept."""
+
+    def attribute(self) -> list[dict[str, list[float]]] | None:
+        """What `Method.attribute` says of each class."""
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """One fitted method on the test set: n concept examples, m main images, d channels."""
+
+    concepts: Sequence[str]
+    classes: Sequence[str]
+    scores: np.ndarray
+    """(n, k)."""
+    labels: np.ndarray
+    """(n, k) booleans."""
+    known: np.ndarray
+    """(n, k) False where an example is neither positive nor negative."""
+    groups: np.ndarray
+    """(n,) the photograph behind each example."""
+    weights: np.ndarray
+    """(R, n) resamplings of the concept examples, shared by all runs on this data."""
+    vectors: np.ndarray
+    """(n, d) the site's maps, averaged over space."""
+    example_classes: np.ndarray | None
+    """(n,) the class of each concept example, where the task knows it."""
+    logits: np.ndarray
+    """(m, classes)."""
+    targets: np.ndarray
+    """(m,)."""
+    main_weights: np.ndarray
+    """(R, m) resamplings of the main images."""
+    mean: np.ndarray
+    """(d,) over the cells of the main images."""
+    covariance: np.ndarray
+    """(d, d) over the cells of the main images."""
+    lab: Lab
+
+
+@dataclass(frozen=True)
+class Measurement:
+    value: float
+    per_concept: Sequence[float] | np.ndarray | None = None
+    replicates: np.ndarray | None = None
+    """(R,) the value under each resampling. It gives the interval and paired comparisons."""
+    concept_replicates: np.ndarray | None = None
+    """(R, k)."""
+    details: Mapping[str, Any] = field(default_factory=dict)
+    """Anything else that JSON can hold."""
+
+    @classmethod
+    def mean_of(
+        cls, per_concept: Sequence[float] | np.ndarray, replicates: np.ndarray | None = None
+    ) -> "Measurement":
+        """The mean of (k,) values, which may come with (R, k) replicates."""
+        overall = None if replicates is None else replicates.mean(1)
+        return cls(float(np.mean(per_concept)), per_concept, overall, replicates)
+
+
+class Metric(Plugin):
+    direction: ClassVar[Literal["higher", "lower", "neither"]]
+    """Which way is better."""
+    scope: ClassVar[Literal["readout", "space", "model"]]
+    """What it describes. Post-hoc methods share a space and a model, and tie on those."""
+    bounded: ClassVar[bool] = False
+    """Whether it lies in [0, 1], so that its interval must too."""
+    default: ClassVar[bool] = False
+    """Whether every run measures it. The others are asked for with `--metrics`."""
+
+    @abstractmethod
+    def measure(self, run: Evidence) -> Measurement | None:
+        """None where the metric does not apply."""

@@ -1,0 +1,91 @@
+"""A folder of files that can be made again, with a size limit. Safe to share between processes."""
+
+import os
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from filelock import FileLock, Timeout
+
+from cwbench.errors import UserError
+from cwbench.files import PARTIAL, atomic
+from cwbench.folders import cache_folder
+
+GB = 10**9
+DEFAULT_LIMIT_GB = 40
+KINDS = ("images", "activations", "networks")
+_SPARE_BYTES = 200 * 10**6
+
+
+def limit() -> int:
+    """The most bytes that the cache may hold."""
+    text = os.environ.get("CWBENCH_CACHE_GB") or str(DEFAULT_LIMIT_GB)
+    try:
+        return int(float(text) * GB)
+    except (ValueError, OverflowError):
+        raise UserError(f"CWBENCH_CACHE_GB is {text!r}. Set it to a number, such as 40.") from None
+
+
+def entry(kind: str, name: str) -> Path:
+    return cache_folder() / kind / name
+
+
+def lock(path: Path) -> FileLock:
+    return FileLock(cache_folder() / "locks" / f"{path.parent.name}-{path.name}.lock")
+
+
+def open_or_make(path: Path, size: int, make: Callable[[Path], None]) -> BinaryIO:
+    """Open an entry, first calling `make(scratch)` if it is absent.
+
+    The file comes back open, so that it stays readable if another process evicts it.
+    """
+    with lock(path):
+        if not path.exists():
+            with writing(path, size) as scratch:
+                make(scratch)
+        path.touch()
+        return path.open("rb")
+
+
+@contextmanager
+def writing(path: Path, size: int) -> Iterator[Path]:
+    """Make room for about `size` bytes, then write an entry whole. Hold its lock."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    for abandoned in path.parent.glob(f".{path.name}.*{PARTIAL}"):
+        abandoned.unlink()
+    shrink(limit() - size)
+    free = shutil.disk_usage(path.parent).free
+    if free < size + _SPARE_BYTES:
+        raise UserError(
+            f"The cache needs {(size + _SPARE_BYTES) / GB:.1f} GB in {cache_folder()}, and the "
+            f"disk has {free / GB:.1f} GB free.\nRun `cwbench cache --clear`, point "
+            "CWBENCH_CACHE at another disk, or lower CWBENCH_CACHE_GB."
+        )
+    with atomic(path) as scratch:
+        yield scratch
+
+
+def contents() -> dict[Path, os.stat_result]:
+    found = {}
+    for kind in KINDS:
+        for path in (cache_folder() / kind).glob("*"):
+            with suppress(FileNotFoundError):
+                found[path] = path.stat()
+    return found
+
+
+def shrink(target: int) -> None:
+    """Drop what killed runs left, then the least recently used entries down to `target` bytes."""
+    files = contents()
+    total = sum(stat.st_size for stat in files.values())
+    for path in sorted(files, key=lambda path: (path.suffix != PARTIAL, files[path].st_mtime)):
+        partial = path.suffix == PARTIAL
+        if total <= target and not partial:
+            break
+        owner = path.with_name(path.name[1:].rsplit(".", 2)[0]) if partial else path
+        # An entry whose lock is held is being written.
+        with suppress(Timeout, PermissionError), lock(owner).acquire(timeout=0):
+            path.unlink(missing_ok=True)
+            total -= files[path].st_size
