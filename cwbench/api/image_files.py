@@ -94,8 +94,8 @@ class ImageFiles(Images):
         found, reasons = self._files.scanned
         found = found[self._rows]
         problems = {
-            int(index): f"{self.path(index)}: {reasons[self._rows[index]]}"
-            for index in np.flatnonzero(found[:, 1] == 0)
+            index: f"{self.path(index)}: {reasons[self._rows[index]]}"
+            for index in np.flatnonzero(found[:, 1] == 0).tolist()
         }
         return Scan(found[:, 0], found[:, 1:], problems)
 

@@ -9,13 +9,11 @@ import numpy as np
 import torch
 
 from cwbench.api import Boxes, Download, ImageFiles, MissingData, UserError
-from cwbench_tasks._examples import Examples, Findings, held_out
+from cwbench_tasks._examples import RARE_TEST_SHARE, Examples, Findings, held_out
 from cwbench_tasks._folders import find, homes
 
 MIN_SIDE = 30
 MAX_ANNOTATION_BYTES = 2 * 10**9
-# Rare objects need more than the usual fifth of 5,000 photographs to be tested at all.
-_TEST_SHARE = 0.4
 _OFFICIAL_PHOTOGRAPHS = {"2017": (118_287, 5_000), "2014": (82_783, 40_504)}
 _LAYOUT = "coco/annotations/instances_val2017.json and coco/val2017/ (or 2014), and train likewise"
 
@@ -75,7 +73,7 @@ class Objects:
         val, crops = _crops(self.val, findings)
         if self.train:
             return (_crops(self.train, findings)[1], crops), _boxes(val)
-        test = held_out(crops.groups, val.concept, _TEST_SHARE)
+        test = held_out(crops.groups, val.concept, RARE_TEST_SHARE)
         return (crops[~test], crops[test]), _boxes(val[test])
 
 
@@ -90,17 +88,17 @@ def list_objects(root: Path, validation_only: bool = False) -> Objects:
             raise MissingData(name, root, f"it in annotations/, beside {images}")
         return (annotations, images) if annotations and images else None
 
-    for year in _OFFICIAL_PHOTOGRAPHS:
-        if val_files := locate(f"val{year}"):
-            train_files = None if validation_only else locate(f"train{year}")
-            val = read_instances(*val_files)
-            train = read_instances(*train_files) if train_files else None
-            if train and train.bank != val.bank:
-                raise UserError(
-                    f"instances_train{year}.json and {val_files[0]} differ in categories."
-                )
-            return Objects(year, train, val)
-    raise MissingData("COCO photographs with their boxes", root, _LAYOUT)
+    years = [year for year in _OFFICIAL_PHOTOGRAPHS if locate(f"val{year}")]
+    trained = [year for year in years if not validation_only and locate(f"train{year}")]
+    year = next(iter(trained + years), "")
+    if not (val_files := locate(f"val{year}") if year else None):
+        raise MissingData("COCO photographs with their boxes", root, _LAYOUT)
+    train_files = locate(f"train{year}") if trained else None
+    val = read_instances(*val_files)
+    train = read_instances(*train_files) if train_files else None
+    if train and train.bank != val.bank:
+        raise UserError(f"instances_train{year}.json and {val_files[0]} differ in categories.")
+    return Objects(year, train, val)
 
 
 def read_instances(path: Path, images: Path) -> Instances:

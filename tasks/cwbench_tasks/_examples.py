@@ -14,6 +14,9 @@ from cwbench.api import ClassSplit, ConceptSplit, ImageFiles, Splits, UserError
 
 ImageSize = Annotated[int, Field(ge=32, le=1024)] | None
 TEST_SHARE = 0.2
+# Rare concepts need more than the usual fifth to be tested at all.
+RARE_TEST_SHARE = 0.4
+MIN_EXAMPLES = 5
 
 
 @dataclass(frozen=True)
@@ -85,6 +88,29 @@ def held_out(groups: np.ndarray, strata: np.ndarray, share: float = TEST_SHARE) 
     return test[group]
 
 
+def rarest(labels: np.ndarray) -> np.ndarray:
+    """(n,) each example's rarest concept, or -1, from (n, bank) booleans."""
+    order = np.argsort(labels.sum(axis=0), kind="stable")
+    return np.where(labels.any(axis=1), order[labels[:, order].argmax(axis=1)], -1)
+
+
+def runnable(splits: Splits) -> Splits:
+    """`splits`, less the default concepts that a split has too few examples of, or against."""
+    fewest = np.full(len(splits.bank), np.iinfo(int).max)
+    for part in (splits.concept_train, splits.concept_test):
+        against = ~part.labels if part.known is None else ~part.labels & part.known
+        fewest = np.min([fewest, part.labels.sum(0).numpy(), against.sum(0).numpy()], axis=0)
+    enough = [name for name in splits.concepts if fewest[splits.bank.index(name)] >= MIN_EXAMPLES]
+    rare = ", ".join(repr(name) for name in splits.concepts if name not in enough)
+    if not rare or not enough:  # With none left, the harness's own refusal gives the counts.
+        return splits
+    note = (
+        f"Not run by default: {rare}. A concept needs {MIN_EXAMPLES} examples and "
+        f"{MIN_EXAMPLES} counter-examples in each split."
+    )
+    return replace(splits, concepts=enough, notes=[*splits.notes, note])
+
+
 def natural_size(images: ImageFiles) -> int:
     """The usual shorter side, up to the 224 px that the published networks take."""
     return int(np.clip(np.median(images.scan().sizes.min(axis=1)), 32, 224))
@@ -131,7 +157,7 @@ def assemble(
         for part in concept
     )
     return Splits(
-        image_size=image_size or natural_size(main_test.images),  # type: ignore[arg-type]
+        image_size=image_size or natural_size(main[1].images),
         main_train=main_train,
         main_test=main_test,
         concept_train=concept_train,

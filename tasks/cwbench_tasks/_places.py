@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -51,20 +51,15 @@ class Scenes:
     val: Listing
 
     @property
-    def official(self) -> bool:
-        names = " ".join(map(_plain, self.classes))
-        return hashlib.sha256(names.encode()).hexdigest().startswith(_OFFICIAL_NAMES)
-
-    @property
     def full(self) -> bool:
         counts = len(self.train[0]) if self.train else 0, len(self.val[0])
-        return self.official and counts == (TRAINING_IMAGES, VALIDATION_IMAGES)
+        return is_official(self.classes) and counts == (TRAINING_IMAGES, VALIDATION_IMAGES)
 
     @property
     def label(self) -> str:
         if self.full:
             return "Places365"
-        if not self.train and self.official and len(self.val[0]) == VALIDATION_IMAGES:
+        if not self.train and is_official(self.classes) and len(self.val[0]) == VALIDATION_IMAGES:
             return "Places365 validation set, split by cwbench"
         count = len(self.val[0]) + (len(self.train[0]) if self.train else 0)
         split = "" if self.train else ", split by cwbench"
@@ -72,9 +67,8 @@ class Scenes:
 
     def defaults(self) -> dict[str, Any]:
         """The published networks and the paper's schedule, where they suit these scenes."""
-        networks = ("resnet18", "resnet50", "densenet161") if self.official else ()
         return {
-            "weights": dict.fromkeys(networks, "places365"),
+            "weights": published_weights(self.classes),
             "budget": {"epochs": 1, "learning_rate": 0.05, "layers": "all"} if self.full else {},
         }
 
@@ -89,24 +83,48 @@ class Scenes:
         return val[~test], val[test]
 
 
+def is_official(classes: Sequence[str]) -> bool:
+    names = " ".join(map(_plain, classes)).encode(errors="replace")
+    return hashlib.sha256(names).hexdigest().startswith(_OFFICIAL_NAMES)
+
+
+def published_weights(classes: Sequence[str]) -> dict[str, str]:
+    networks = ("resnet18", "resnet50", "densenet161") if is_official(classes) else ()
+    return dict.fromkeys(networks, "places365")
+
+
+def in_order(classes: Iterable[str]) -> list[str]:
+    """Sorted by name, as torchvision does; Places365's own classes as its networks expect them.
+
+    It puts "desert/sand" before "desert_road", which a folder named "desert_sand" would undo.
+    """
+    by_name = sorted(classes)
+    slashed = r"^(desert|field)_(sand|vegetation|cultivated|wild)$"
+    published = sorted(by_name, key=lambda name: re.sub(slashed, r"\1-\2", _plain(name)))
+    return published if is_official(published) else by_name
+
+
 def list_scenes(root: Path, validation_only: bool = False) -> Scenes:
+    """From the layout that has a training set, if there are several."""
     places = homes(root, "places")
-    categories = find(places, _CATEGORIES)
-    if val_images := find(places, "val_256", "val_large"):
-        size = val_images.name.removeprefix("val_")
-        names = f"data_{size}_standard", f"data_{size}", "data_256_standard", "data_256"
-        train_images = find(places, *names, "data_large_standard", "data_large")
-        classes = _class_names(categories or _needed(places, _CATEGORIES))
-        train = None
-        if train_images and not validation_only:
-            train = _listed(_needed(places, "places365_train_standard.txt"), train_images, classes)
-        val = _listed(_needed(places, "places365_val.txt"), val_images, classes)
-        return Scenes(classes, train, val)
-    # The innermost first: a root that holds several data sets may have a val/ of another.
-    for home in [*places[1:], root]:
-        if subfolders(home / "val"):
-            return _from_folders(home, categories, validation_only)
-    raise MissingData("scenes", root, _LAYOUT)
+    val_images = find(places, "val_256", "val_large")
+    # The root comes last: if it holds several data sets, its val/ may be another's.
+    easy = next((home for home in [*places[1:], root] if subfolders(home / "val")), None)
+    train_images = None
+    if val_images and not validation_only:
+        sizes = val_images.name.removeprefix("val_"), "256", "large"
+        names = (f"data_{size}{end}" for size in sizes for end in ("_standard", ""))
+        train_images = find(places, *names)
+    if easy and not train_images and (not val_images or subfolders(easy / "train")):
+        return _from_folders(easy, find(places, _CATEGORIES), validation_only)
+    if not val_images:
+        raise MissingData("scenes", root, _LAYOUT)
+    classes = _class_names(_needed(places, _CATEGORIES))
+    train = None
+    if train_images:
+        train = _listed(_needed(places, "places365_train_standard.txt"), train_images, classes)
+    val = _listed(_needed(places, "places365_val.txt"), val_images, classes)
+    return Scenes(classes, train, val)
 
 
 def _needed(places: list[Path], name: str) -> Path:
@@ -154,16 +172,11 @@ def _plain(name: str) -> str:
     return re.sub(r"[-/ ]", "_", composed(name).lower())
 
 
-def _published_order(name: str) -> str:
-    """Places365 sorts "desert/sand" before "desert_road", however a folder spells the slash."""
-    return re.sub(r"^(desert|field)_(sand|vegetation|cultivated|wild)$", r"\1-\2", name)
-
-
 def _from_folders(home: Path, categories: Path | None, validation_only: bool) -> Scenes:
     train = [] if validation_only else subfolders(home / "train")
     val = subfolders(home / "val")
     present = {_plain(folder.name): composed(folder.name) for folder in (*val, *train)}
-    classes = sorted(present.values(), key=_published_order)
+    classes = in_order(present.values())
     if categories:
         classes = [name for name in _class_names(categories) if _plain(name) in present]
         if strangers := sorted(present.keys() - set(map(_plain, classes))):
