@@ -64,10 +64,12 @@ class ConceptAxes(NamedAxes):
         shrinkage: float = 1e-3,
     ) -> None:
         super().__init__(num_features, concepts, axes_per_concept)
+        if not 0 < shrinkage < torch.inf:
+            raise ValueError(f"shrinkage must be positive, got {shrinkage}.")
         self.axes_per_concept = axes_per_concept
         self.activation = check_activation(activation)
         self.channel_dim = channel_dim
-        self.shrinkage = _check_shrinkage(shrinkage)
+        self.shrinkage = shrinkage
         self.inner = inner
         self.axes = Axes(num_features)
         self.training = self.axes.training = inner.training
@@ -168,6 +170,7 @@ def convert(
         channel_dim: where d is, if elsewhere: -1 for maps (n, h, w, d).
         shrinkage: the share of the mean eigenvalue that is added to the covariance's diagonal.
     """
+    path = _through_sites(net, path)
     inner = module_at(net, path)
     if any(inner in (site, site.inner, site.axes) for site in _sites(net).values()):
         raise ValueError(f"{path!r} is already converted: revert() the network first.")
@@ -215,7 +218,10 @@ def _sites(net: nn.Module) -> dict[str, ConceptAxes]:
     return {path: module for path, module in modules if path and isinstance(module, ConceptAxes)}
 
 
-def _check_shrinkage(shrinkage: float) -> float:
-    if not 0 < shrinkage < torch.inf:
-        raise ValueError(f"shrinkage must be positive, got {shrinkage}.")
-    return shrinkage
+def _through_sites(net: nn.Module, path: str) -> str:
+    """Where a path of the original network leads now that some of its modules are wrapped."""
+    for site in _sites(net):
+        rest = path.removeprefix(f"{site}.")
+        if rest != path and rest.partition(".")[0] not in ("inner", "axes"):
+            path = f"{site}.inner.{rest}"
+    return path

@@ -1,6 +1,7 @@
 """Remove the cost of Concept Whitening from inference."""
 
 import copy
+import inspect
 from collections import Counter
 
 import torch
@@ -66,11 +67,19 @@ class _Tracer(fx.Tracer):
 
 def _private_convolutions(net: nn.Module) -> dict[nn.Module, nn.Conv2d]:
     """For each layer that has one, the plain convolution that feeds it and nothing else."""
+    parameters = inspect.signature(net.forward).parameters.values()
+    defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
     try:
-        nodes = _Tracer().trace(net).nodes
+        # Optional arguments may change the wiring, so trace with them and without.
+        given, omitted = (_Tracer().trace(net, fixed) for fixed in ({}, defaults))
     except Exception:
         # Tracing runs the user's code, which can fail in any way. No merge is then provably safe.
         return {}
+    return dict(_sources(net, given).items() & _sources(net, omitted).items())
+
+
+def _sources(net: nn.Module, graph: fx.Graph) -> dict[nn.Module, nn.Conv2d]:
+    nodes = graph.nodes
     called = {node: net.get_submodule(node.target) for node in nodes if node.op == "call_module"}
     uses = Counter(called.values())
     uses.update(net.get_submodule(n.target.rpartition(".")[0]) for n in nodes if n.op == "get_attr")

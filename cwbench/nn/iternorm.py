@@ -7,6 +7,8 @@ Taken literally, this recurrence amplifies rounding errors once it has converged
 import torch
 from torch import Tensor
 
+from cwbench.nn import products
+
 
 class Spectral:
     """The steps act on each eigenvalue alone, so one `eigh` replaces all their products."""
@@ -62,4 +64,4 @@ class NewtonSchulz:
 
 
 def solver_for(tensor: Tensor) -> type[Spectral] | type[NewtonSchulz]:
-    return Spectral if tensor.device.type == "cpu" else NewtonSchulz
+    return Spectral if products.on_cpu(tensor) else NewtonSchulz

@@ -8,7 +8,8 @@ def as_maps(tensor: Tensor, channel_dim: int | None = None) -> Tensor:
 
     `channel_dim` says where d is when it is elsewhere, such as -1 for maps (n, h, w, d).
     """
-    maps = tensor.movedim(_channels(tensor, channel_dim), 1)
+    channels = _channels(tensor, channel_dim)
+    maps = tensor.movedim(channels, 1)
     return maps[(..., *[None] * (4 - maps.ndim))]
 
 

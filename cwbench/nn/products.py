@@ -3,9 +3,20 @@
 They are matrix products and not 1×1 convolutions, which cuDNN rounds to TF32 by default.
 """
 
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+CACHED_VALUES = 2**19  # about as many floats as stay in a core's cache
+FEWEST_CELLS = 48  # that make an image worth a product of its own on a CPU
+
+
+def on_cpu(tensor: Tensor) -> bool:
+    """The one switch between the ways that suit a CPU and those that suit an accelerator."""
+    return tensor.device.type == "cpu"
 
 
 def precise(tensor: Tensor) -> Tensor:
@@ -13,9 +24,9 @@ def precise(tensor: Tensor) -> Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
-def full_precision(tensor: Tensor) -> torch.autocast:
+def full_precision(tensor: Tensor) -> AbstractContextManager[object]:
     """A context in which autocast leaves products on this tensor's device alone."""
-    return torch.autocast(tensor.device.type, enabled=False)
+    return nullcontext() if tensor.is_meta else torch.autocast(tensor.device.type, enabled=False)
 
 
 def transform(maps: Tensor, matrix: Tensor, bias: Tensor) -> Tensor:
@@ -35,14 +46,25 @@ def arrange(maps: Tensor) -> Tensor:
 
 def outer_sum(left: Tensor, right: Tensor) -> Tensor:
     """The sum over all cells of left rightᵀ, (d, d), for arranged maps."""
-    return torch.bmm(_matrices(left), _matrices(right).mT).sum(0)
+    left, right = _matrices(left), _matrices(right).mT
+    if on_cpu(left):
+        # One image after another, without a d×d result for each.
+        return left.new_zeros(left.shape[1], left.shape[1]).addbmm_(left, right)
+    return torch.bmm(left, right).sum(0)
 
 
 def scatter(maps: Tensor, mean: Tensor) -> Tensor:
     """The sum over all cells of (cell − mean)(cell − mean)ᵀ, (d, d), for arranged maps."""
-    # Centring first: E[xxᵀ] − μμᵀ loses every digit when the mean is large.
-    centred = maps - mean[:, None, None]
-    return outer_sum(centred, centred)
+    parts: Sequence[Tensor] = [maps]
+    if on_cpu(maps) and not torch.compiler.is_compiling():
+        # A centred copy of the whole batch would cost more in page faults than the product does.
+        parts = maps.split(max(1, CACHED_VALUES // maps.shape[1:].numel()))
+    total = mean.new_zeros(len(mean), len(mean))
+    for part in parts:
+        # Centring first: E[xxᵀ] − μμᵀ loses every digit when the mean is large.
+        centred = part - mean[:, None, None]
+        total += outer_sum(centred, centred)
+    return total
 
 
 def combine(bias: Tensor, *terms: tuple[Tensor, Tensor]) -> Tensor:
@@ -57,7 +79,7 @@ def combine(bias: Tensor, *terms: tuple[Tensor, Tensor]) -> Tensor:
 def _image_by_image(maps: Tensor) -> bool:
     """Whether one product for each image beats transposing the batch for a single product."""
     _, d, h, w = maps.shape
-    return maps.is_contiguous() and h * w >= d
+    return maps.is_contiguous() and h * w >= (FEWEST_CELLS if on_cpu(maps) else d)
 
 
 def _matrices(maps: Tensor) -> Tensor:

@@ -74,6 +74,8 @@ def _as_4d(x: Tensor) -> Tensor:
 
 def _laid_out_like(like: Tensor, maps: Tensor) -> Tensor:
     """Maps with the shape, dtype and memory layout of `like`; never a view, for in-place ReLUs."""
-    if maps.dtype == like.dtype and maps.stride() == like.stride():
+    same = maps.dtype == like.dtype and maps.stride() == like.stride()
+    # The compiler turns a tensor that was written through a view into a view.
+    if same and not torch.compiler.is_compiling():
         return maps
     return torch.empty_like(like).copy_(maps.view_as(like))

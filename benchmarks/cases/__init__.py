@@ -1,0 +1,1 @@
+"""One module a benchmark, each with `tables(options) -> Iterator[Table]`."""
