@@ -13,7 +13,7 @@ SMALL_CNN = "small-cnn"
 TIMM = "timm:"
 RANDOM = "none"
 TORCHVISION = "torchvision"
-_PAPER_WEIGHTS = {
+PAPER_WEIGHTS = {
     "resnet18": "timm/resnet18.a1_in1k",
     "resnet50": "timm/resnet50.a1_in1k",
     "vgg16_bn": "timm/vgg16_bn.tv_in1k",
@@ -24,7 +24,7 @@ _PAPER_WEIGHTS = {
 def canonical(name: str) -> str:
     """One spelling for each architecture: `VGG16-BN` is `vgg16_bn`; timm's begin with `timm:`."""
     name = name.strip().lower()
-    if found := _match(name, [SMALL_CNN, *_PAPER_WEIGHTS]) or _match(name, _torchvision_names()):
+    if found := _match(name, [SMALL_CNN, *PAPER_WEIGHTS]) or _match(name, _torchvision_names()):
         return found
     import timm
 
@@ -73,7 +73,7 @@ def default_weights(name: str) -> str | None:
         # Its ids for other publishers' repositories name files in those publishers' layouts.
         hub_id = config.hf_hub_id if config else None
         return hub_id if hub_id and hub_id.startswith("timm/") else None
-    return _PAPER_WEIGHTS.get(name, TORCHVISION)
+    return PAPER_WEIGHTS.get(name, TORCHVISION)
 
 
 def _torchvision_names() -> list[str]:

@@ -1,9 +1,11 @@
 """Other names under which the same tensors are published."""
 
+import inspect
 import re
 from collections.abc import Sequence
 
 import torch
+from torch import nn
 
 from cwbench.backbones.checkpoints import State
 
@@ -55,6 +57,12 @@ def translate(state: State, target: State) -> State:
         if shared(converted := convert(state)) > shared(state):
             state = converted
     return {k: v for k, v in state.items() if k in target or not k.startswith(_AUXILIARY_HEADS)}
+
+
+def upgrade_timm(state: State, net: nn.Module) -> State:
+    """timm's repositories keep old layouts, which each of its model files knows how to convert."""
+    convert = getattr(inspect.getmodule(type(net)), "checkpoint_filter_fn", None)
+    return convert(state, net) if convert and state.keys() != net.state_dict().keys() else state
 
 
 def _rename(state: State, rules: Rules) -> State:

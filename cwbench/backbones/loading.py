@@ -1,10 +1,8 @@
 """Putting an architecture, its weights and a head for the task together."""
 
 import copy
-import hashlib
-import inspect
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -13,10 +11,11 @@ from torch import nn
 
 from cwbench import files
 from cwbench.backbones import architectures, own
-from cwbench.backbones.architectures import RANDOM
-from cwbench.backbones.backbone import IMAGENET_MEAN, IMAGENET_STD, Backbone
+from cwbench.backbones.architectures import PAPER_WEIGHTS, RANDOM
+from cwbench.backbones.backbone import IMAGENET_MEAN, IMAGENET_STD, Backbone, Triple
+from cwbench.backbones.digests import structure_digest, tensors_digest
 from cwbench.backbones.layers import number_sites
-from cwbench.backbones.layouts import translate
+from cwbench.backbones.layouts import translate, upgrade_timm
 from cwbench.backbones.survey import USUAL_SIZE, demanded_size, survey
 from cwbench.backbones.weights import Weights, find_weights
 from cwbench.errors import UserError
@@ -24,6 +23,7 @@ from cwbench.errors import UserError
 OWN = "own"
 # Networks are built with this many outputs, so that a random body is the same for every task.
 _BUILT_CLASSES = 1000
+_QUICK_SIZE = 32
 
 
 def load_backbone(name: str, weights: str | None, classes: int) -> Backbone:
@@ -43,7 +43,7 @@ def from_module(net: nn.Module, classes: int) -> Backbone:
     with _seeded():
         net = copy.deepcopy(own.unwrap(net))
         backbone = _describe(type(net).__name__, net, classes)
-        return _finish(backbone, classes, source=_structure(net))
+        return _finish(backbone, classes, source=structure_digest(net, backbone.head))
 
 
 def _load_named(name: str, spec: str | None, classes: int) -> Backbone:
@@ -57,6 +57,8 @@ def _load_named(name: str, spec: str | None, classes: int) -> Backbone:
     backbone = _describe(name, architectures.build(name, _BUILT_CLASSES), classes, family)
     if backbone.head is None:
         backbone = _describe(name, architectures.build(name, classes), classes, family)
+    if weights and "architecture" in weights.config and name.startswith(architectures.TIMM):
+        weights.state = upgrade_timm(weights.state, backbone.net)
     return _finish(_load(backbone, weights) if weights else _untrained(backbone), classes)
 
 
@@ -64,7 +66,8 @@ def _load_own(name: str, spec: str | None, classes: int) -> Backbone:
     build, source = own.find(name)
     net = build()
     backbone = _describe(name, net, classes)
-    if spec not in (None, RANDOM):
+    source += structure_digest(net, backbone.head)
+    if spec is not None and spec != RANDOM:
         return _finish(_load(backbone, find_weights(spec, name)), classes, source)
     # What `build` loaded is the same the second time; what it drew at random is not.
     body_loaded, head_loaded = own.loaded_parts(net, build(), backbone.head)
@@ -78,10 +81,12 @@ def _load_own(name: str, spec: str | None, classes: int) -> Backbone:
 
 def _describe(name: str, net: nn.Module, classes: int, family: str | None = None) -> Backbone:
     """`net` as it stands, taken to be trained."""
-    net.cpu().float().eval().requires_grad_()
+    net.cpu().float().eval()
+    for parameter in net.parameters():
+        parameter.requires_grad_(parameter.is_floating_point())
     config = getattr(net, "pretrained_cfg", {})  # timm's description of its networks
     size = _declared_size(net, config) or (None if family else demanded_size(net))
-    seen = survey(net, size or USUAL_SIZE)
+    seen = survey(net, size or (_QUICK_SIZE if family in PAPER_WEIGHTS else USUAL_SIZE))
     return Backbone(
         name=name,
         net=net,
@@ -90,8 +95,8 @@ def _describe(name: str, net: nn.Module, classes: int, family: str | None = None
         pretrained=True,
         head=seen.head,
         needs_head=seen.classes != classes,
-        mean=tuple(config.get("mean", IMAGENET_MEAN)),
-        std=tuple(config.get("std", IMAGENET_STD)),
+        mean=_triple(config.get("mean", IMAGENET_MEAN)),
+        std=_triple(config.get("std", IMAGENET_STD)),
         sites=number_sites(net, seen, family),
         input_size=size,
     )
@@ -104,6 +109,11 @@ def _declared_size(net: nn.Module, config: dict[str, Any]) -> int | None:
         return USUAL_SIZE
     sizes = (getattr(net, name, None) for name in ("input_size", "image_size"))
     return next((size for size in sizes if isinstance(size, int)), None)
+
+
+def _triple(values: Sequence[float]) -> Triple:
+    red, green, blue = map(float, values)
+    return red, green, blue
 
 
 def _untrained(backbone: Backbone) -> Backbone:
@@ -144,8 +154,8 @@ def _load(backbone: Backbone, weights: Weights) -> Backbone:
         backbone,
         weights=weights.label,
         needs_head=head_weight is None if head else backbone.needs_head,
-        mean=tuple(weights.config.get("mean") or backbone.mean),
-        std=tuple(weights.config.get("std") or backbone.std),
+        mean=_triple(weights.config.get("mean") or backbone.mean),
+        std=_triple(weights.config.get("std") or backbone.std),
     )
 
 
@@ -160,22 +170,17 @@ def _finish(backbone: Backbone, classes: int, source: str = "") -> Backbone:
     fresh = head is not None and (
         backbone.needs_head
         or not backbone.pretrained
-        or net.get_submodule(head).out_features != classes
+        or len(net.get_parameter(f"{head}.weight")) != classes
     )
     if head and fresh:
         for parameter in _new_head(net, head, classes).parameters():
             if backbone.pretrained:
                 nn.init.zeros_(parameter)
-    content = hashlib.sha256()
-    for key, tensor in sorted(net.state_dict().items()):
-        skipped = key.endswith("num_batches_tracked") or (fresh and key.startswith(f"{head}."))
-        if skipped or not isinstance(tensor, torch.Tensor):
-            continue
-        if tensor.is_floating_point() and tensor.sum().isnan():
+    for key, tensor in (*net.named_parameters(), *net.named_buffers()):
+        if tensor.numel() and tensor.max().isnan():
             raise UserError(f"The weights of {backbone.name} hold NaN in {key}. Use other ones.")
-        content.update(f"{key}{tuple(tensor.shape)}".encode())
-        content.update(tensor.contiguous().numpy().data)
-    digest = files.digest(content.hexdigest(), backbone.mean, backbone.std, source)
+    content = tensors_digest(net, without=head if fresh else None)
+    digest = files.digest(content, backbone.mean, backbone.std, source)
     return replace(backbone, needs_head=fresh and backbone.pretrained, digest=digest)
 
 
@@ -185,16 +190,6 @@ def _new_head(net: nn.Module, path: str, classes: int) -> nn.Linear:
     head = nn.Linear(old.in_features, classes, bias=old.bias is not None).eval()
     net.set_submodule(path, head)
     return head
-
-
-def _structure(net: nn.Module) -> str:
-    """What decides the network's function besides its tensors: its modules' settings and code."""
-    code = []
-    for kind in dict.fromkeys(base for module in net.modules() for base in type(module).__mro__):
-        if issubclass(kind, nn.Module) and not kind.__module__.startswith("torch."):
-            with suppress(OSError, TypeError):
-                code.append(inspect.getsource(kind))
-    return files.digest(code, repr(net))
 
 
 @contextmanager

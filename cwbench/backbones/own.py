@@ -1,5 +1,6 @@
 """A user's network, given as `./net.py:build`."""
 
+import copy
 from collections.abc import Callable
 
 import torch
@@ -31,7 +32,7 @@ def find(spec: str) -> tuple[Callable[[], nn.Module], str]:
             ) from error
         if not isinstance(net, nn.Module):
             raise UserError(f"{spec} must return a torch.nn.Module, not {type(net).__name__}.")
-        return unwrap(net)
+        return copy.deepcopy(unwrap(net))  # It may hand out one object every time.
 
     return build, source_digest(function)
 
@@ -55,7 +56,7 @@ def loaded_parts(net: nn.Module, twin: nn.Module, head: str | None) -> tuple[boo
     means = [m.running_mean for m in net.modules() if isinstance(m, _BatchNorm)]
     # A function that seeds itself repeats its random weights, but its BatchNorms saw no data.
     unused = bool(means) and all(mean is not None and not mean.any() for mean in means)
-    return any(same.values()) and not unused, head_loaded
+    return 2 * sum(same.values()) >= len(same) > 0 and not unused, head_loaded
 
 
 def reset(net: nn.Module) -> None:

@@ -1,7 +1,7 @@
 """Cutting a network in two before a site, so that the frozen front need run only once."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from operator import attrgetter
 
 import torch
@@ -19,22 +19,25 @@ def split(net: nn.Module, path: str, example: Tensor) -> tuple[nn.Module, nn.Mod
     in containers of their own. If there is no such cut, the answer is `(nn.Identity(), net)`.
     """
     net.get_submodule(path)
-    with evaluating(net):
-        try:
-            graph, parts = _trace(net, path)
-        except Exception:  # Tracing runs the network's code on stand-ins: anything may go wrong.
-            return nn.Identity(), net
-        nodes = list(graph.nodes)
-        for cut, crossing in _cuts(nodes, parts, path):
-            front = fx.GraphModule(parts, _front(nodes[:cut], crossing), "Front")
-            back = fx.GraphModule(parts, _back(nodes[cut:], crossing), "Back")
-            if _independent(front, back) and _faithful(net, front, back, path, example):
-                break
-        else:
-            return nn.Identity(), net
-    for container in {*front.modules(), *back.modules()} - set(net.modules()):
+    halves = None
+    # Tracing runs the network's code on stand-ins, where anything may go wrong.
+    with evaluating(net), suppress(Exception):
+        halves = next(_splits(net, path, example), None)
+    if halves is None:
+        return nn.Identity(), net
+    for container in {module for half in halves for module in half.modules()} - set(net.modules()):
         container.training = net.training
-    return front, back
+    return halves
+
+
+def _splits(net: nn.Module, path: str, example: Tensor) -> Iterator[tuple[nn.Module, nn.Module]]:
+    graph, parts = _trace(net, path)
+    nodes = list(graph.nodes)
+    for cut, crossing in _cuts(nodes, parts, path):
+        front = fx.GraphModule(parts, _front(nodes[:cut], crossing), "Front")
+        back = fx.GraphModule(parts, _back(nodes[cut:], crossing), "Back")
+        if _independent(front, back) and _faithful(net, front, back, path, example):
+            yield front, back
 
 
 class _Caller(nn.Module):

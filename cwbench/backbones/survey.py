@@ -57,9 +57,6 @@ def survey(net: nn.Module, size: int) -> Survey:
             if path:
                 hooks.enter_context(module.register_forward_hook(partial(note, path)))
         logits = _run(net, size)
-    if not isinstance(logits, Tensor) or logits.dim() != 2:
-        found = f"shape {tuple(logits.shape)}" if isinstance(logits, Tensor) else type(logits)
-        raise UserError(f"The network must return logits of shape (images, classes), not {found}.")
     head = next((path for path, output in last_linear if torch.equal(output, logits)), None)
     return Survey(outputs, head, logits.shape[1])
 
@@ -81,12 +78,21 @@ def demanded_size(net: nn.Module) -> int | None:
     raise UserError(f"{failures[0]} If it needs a certain size, set its attribute `input_size`.")
 
 
-def _run(net: nn.Module, size: int) -> object:
-    image = torch.randn(1, 3, size, size, generator=torch.Generator().manual_seed(0))
-    device = next(net.parameters(), image).device
+def _run(net: nn.Module, size: int) -> Tensor:
+    # Two images, since `squeeze()` treats a single one differently.
+    images = torch.randn(2, 3, size, size, generator=torch.Generator().manual_seed(0))
+    device = next(net.parameters(), images).device
     try:
         with evaluating(net), torch.random.fork_rng(devices=[]):
-            return net(image.to(device))
+            logits = net(images.to(device))
     except Exception as error:
         cause = str(error).partition("\n")[0]
         raise UserError(f"The network fails on RGB images of {size} px: {cause}.") from error
+    # At the wrong size, `view(-1, features)` makes more rows and raises nothing.
+    if not isinstance(logits, Tensor) or logits.dim() != 2 or len(logits) != 2:
+        found = tuple(logits.shape) if isinstance(logits, Tensor) else type(logits).__name__
+        raise UserError(
+            f"The network must return logits of shape (images, classes), "
+            f"but for 2 images of {size} px it returns {found}."
+        )
+    return logits
