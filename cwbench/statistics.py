@@ -1,5 +1,9 @@
 """Uncertainty: resamplings of a test set, and the intervals drawn from them."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache, cached_property
+
 import numpy as np
 
 from cwbench.records import Protocol
@@ -7,7 +11,6 @@ from cwbench.records import Protocol
 DRAWS = 300
 PARTS = 5
 _SEED = 0
-_NORMAL_95 = 1.959964
 _EDGE = 1e-6
 _CHUNK = 2**22
 
@@ -61,9 +64,135 @@ def interval(
     replicates = replicates[np.isfinite(replicates)]
     if len(replicates) < 2:
         return float(value), float(value)
-    spread = replicates.std(ddof=1) * (_NORMAL_95 if protocol == "fair" else 1)
-    if protocol == "fair" and bounded and _EDGE < value < 1 - _EDGE:
-        odds, reach = value / (1 - value), np.exp(min(spread / (value * (1 - value)), 30))
-        return float(odds / (odds + reach)), float(odds / (odds + 1 / reach))
-    low, high = np.clip([value - spread, value + spread], *((0, 1) if bounded else (None, np.inf)))
-    return float(low), float(high)
+    spread = _half_width(replicates) if protocol == "fair" else replicates.std(ddof=1)
+    if not bounded:
+        return float(value - spread), float(value + spread)
+    if protocol == "fair":
+        return _on_logit_scale(value, spread)
+    return float(max(value - spread, 0)), float(min(value + spread, 1))
+
+
+@dataclass(frozen=True, eq=False)
+class Sample:
+    """One metric of one method, under each of S seeds."""
+
+    seeds: tuple[int, ...]
+    values: np.ndarray
+    """(S,)"""
+    replicates: np.ndarray | None = None
+    """(S, R), under the weights of `resample`."""
+    stated: tuple[float, float] | None = None
+    """The ends of the runs' own intervals, averaged."""
+
+    @cached_property
+    def mean(self) -> float:
+        return float(self.values.mean())
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A value and its interval, where the runs allow one."""
+
+    value: float
+    low: float | None = None
+    high: float | None = None
+
+
+Terms = Sequence[tuple[float, Sample]]
+"""Samples from the same test set, each with its coefficient in a sum."""
+
+
+def over_seeds(sample: Sample, protocol: Protocol) -> Estimate:
+    """The mean: with a 95% interval over photographs and seeds, or the paper's deviation."""
+    value, replicates = sample.mean, sample.replicates
+    if sample.stated and (len(sample.seeds) == 1 or (protocol == "paper" and replicates is None)):
+        return Estimate(value, *sample.stated)
+    bounded = replicates is not None and not ((replicates < 0) | (replicates > 1)).any()
+    if protocol == "paper":
+        if replicates is None or np.isfinite(replicates).all(0).sum() < 2:
+            return Estimate(value)
+        return Estimate(value, *interval(value, replicates.mean(0), protocol, bounded))
+    total = weighted_sum([(1, sample)], protocol)
+    if bounded and total.high is not None:
+        return Estimate(value, *_on_logit_scale(value, total.high - value))
+    return total
+
+
+def weighted_sum(terms: Terms, protocol: Protocol) -> Estimate:
+    """A sum of means, such as a difference, with a 95% interval over photographs and seeds.
+
+    Each source of noise has its own quantile, and the half-widths add in squares (Banerjee's
+    interval). Samples with the same seeds are paired seed by seed; others count as independent.
+    """
+    value = sum(weight * sample.mean for weight, sample in terms)
+    drawn = _paired_replicates(terms)
+    per_part = 1 / drawn[0].shape[1] if drawn and protocol == "paper" else 1
+    if drawn:
+        total = np.sum([rows.mean(0) for rows in drawn], axis=0)
+        if protocol == "fair":
+            squares = _half_width(total) ** 2
+        else:
+            squares = student_95(len(total) - 1) ** 2 * per_part * total.var(ddof=1)
+    elif all(sample.stated for _, sample in terms):
+        widen = student_95(PARTS - 1) / PARTS**0.5 if protocol == "paper" else 1
+        squares = sum(
+            (widen * w * (s.stated[1] - s.stated[0]) / 2) ** 2 for w, s in terms if s.stated
+        )
+    elif all(len(sample.seeds) > 1 for _, sample in terms):
+        squares = 0.0
+    else:
+        return Estimate(value)
+    for seeds in {sample.seeds for _, sample in terms if len(sample.seeds) > 1}:
+        paired = [i for i, (_, sample) in enumerate(terms) if sample.seeds == seeds]
+        variance = np.var(sum(terms[i][0] * terms[i][1].values for i in paired), ddof=1)
+        if drawn:
+            # Seeds also disagree about single photographs, which the replicates already count.
+            rows = np.sum([drawn[i] for i in paired], axis=0)
+            counted = (rows - rows.mean(0)).var(1, ddof=1).sum() / (len(seeds) - 1)
+            variance = max(variance - per_part * counted, 0)
+        squares += student_95(len(seeds) - 1) ** 2 * variance / len(seeds)
+    half = float(squares**0.5)
+    if half < _EDGE and not drawn:
+        return Estimate(value)  # Seeds that agree exactly say nothing of other photographs.
+    return Estimate(value, value - half, value + half)
+
+
+@cache
+def student_95(degrees: int) -> float:
+    """Student's two-sided 95% quantile. Importing SciPy would slow the leaderboard by a third."""
+    # With t = √degrees · tan θ, the density of θ is proportional to cos θ ** (degrees − 1).
+    edges = np.linspace(0, np.pi / 2, 4001)
+    mass = np.cumsum(np.cos((edges[1:] + edges[:-1]) / 2) ** (degrees - 1))
+    return float(degrees**0.5 * np.tan(np.interp(0.95 * mass[-1], mass, edges[1:])))
+
+
+def _half_width(draws: np.ndarray) -> float:
+    """Half of a 95% interval, from bootstrap draws.
+
+    A rare concept's AUC hangs on a few photographs, and the normal quantile is then too small.
+    Their number shows in the draws: a sum of m exponential weights has skewness 2/√m.
+    """
+    centred = draws - draws.mean()
+    variance = centred @ centred / (len(draws) - 1)
+    if variance < _EDGE**4:
+        return 0.0
+    squared_skewness = (centred**2 @ centred / len(draws)) ** 2 / variance**3
+    photographs = round(4 / max(squared_skewness, 4 / DRAWS))
+    return student_95(max(photographs, 2)) * float(variance**0.5)
+
+
+def _paired_replicates(terms: Terms) -> list[np.ndarray]:
+    """Each term's weighted replicates, where all have a value; empty if they cannot be paired."""
+    drawn = [w * sample.replicates for w, sample in terms if sample.replicates is not None]
+    if len(drawn) < len(terms) or len({rows.shape[1] for rows in drawn}) > 1:
+        return []
+    finite = np.isfinite(np.concatenate(drawn)).all(0)
+    return [rows[:, finite] for rows in drawn] if finite.sum() > 1 else []
+
+
+def _on_logit_scale(value: float, half: float) -> tuple[float, float]:
+    """value ± half, bent to stay within [0, 1]: an AUC near 1 can be far worse, not far better."""
+    if not _EDGE < value < 1 - _EDGE:
+        return float(max(value - half, 0)), float(min(value + half, 1))
+    odds, reach = value / (1 - value), np.exp(min(half / (value * (1 - value)), 30))
+    return float(odds / (odds + reach)), float(odds / (odds + 1 / reach))

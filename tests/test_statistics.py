@@ -2,10 +2,19 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy import stats
 from sklearn.metrics import roc_auc_score
 
 from cwbench import statistics
-from cwbench.statistics import interval, resample, weighted_auc
+from cwbench.statistics import (
+    Sample,
+    interval,
+    over_seeds,
+    resample,
+    student_95,
+    weighted_auc,
+    weighted_sum,
+)
 
 
 @given(st.lists(st.tuples(st.integers(-3, 3), st.booleans()), max_size=40))
@@ -59,3 +68,55 @@ def test_the_paper_gives_one_standard_deviation_over_the_parts_that_have_a_value
 def test_a_bounded_interval_holds_its_value_and_stays_in_bounds(value, replicates, protocol):
     low, high = interval(value, np.array(replicates), protocol, True)
     assert 0 <= low <= value + 1e-12 and value - 1e-12 <= high <= 1
+
+
+@pytest.mark.parametrize("degrees", [1, 2, 4, 9, 100, 300])
+def test_students_quantile_equals_scipys(degrees):
+    assert student_95(degrees) == pytest.approx(stats.t.ppf(0.975, degrees), rel=1e-5)
+
+
+def test_the_bootstrap_of_a_mean_gives_the_textbook_interval():
+    values = np.random.default_rng(0).normal(size=400)
+    weights = resample(np.arange(400), "fair")
+    low, high = interval(values.mean(), weights @ values / weights.sum(1), "fair", False)
+    assert (high - low) / 2 == pytest.approx(1.96 * stats.sem(values), rel=0.1)
+
+
+def test_a_mean_that_hangs_on_a_few_photographs_gets_students_quantile():
+    draws = np.random.default_rng(0).standard_exponential((100_000, 6)).sum(1)
+    low, high = interval(6, draws, "fair", False)
+    assert (high - low) / 2 == pytest.approx(stats.t.ppf(0.975, 6) * 6**0.5, rel=0.01)
+
+
+def test_seeds_alone_give_the_paired_t_interval():
+    a, b = np.array([0.3, 0.5, 0.45]), np.array([0.2, 0.45, 0.3])
+    gap = weighted_sum([(1, Sample((0, 1, 2), a)), (-1, Sample((0, 1, 2), b))], "fair")
+    assert (gap.low, gap.high) == pytest.approx(stats.ttest_rel(a, b).confidence_interval(), 1e-4)
+
+
+def test_different_seeds_count_as_independent():
+    a, b = np.array([0.3, 0.5, 0.45]), np.array([0.2, 0.45, 0.3])
+    gap = weighted_sum([(1, Sample((0, 1, 2), a)), (-1, Sample((3, 4, 5), b))], "fair")
+    half = stats.t.ppf(0.975, 2) * np.hypot(stats.sem(a), stats.sem(b))
+    assert gap.high - gap.value == pytest.approx(half, 1e-4)
+
+
+def test_the_papers_parts_give_the_paired_t_interval():
+    a, b = np.random.default_rng(0).random((2, 1, 5))
+    a[0, 2] = b[0, 2] = np.nan
+    terms = [(sign, Sample((0,), np.nanmean(x, 1), x)) for sign, x in ((1, a), (-1, b))]
+    gap = weighted_sum(terms, "paper")
+    expected = stats.ttest_rel(a[0], b[0], nan_policy="omit").confidence_interval()
+    assert (gap.low, gap.high) == pytest.approx(expected, 1e-4)
+
+
+def test_seeds_that_agree_do_not_narrow_the_interval():
+    replicates = np.random.default_rng(0).normal(0.9, 0.01, 300)
+    mean = over_seeds(Sample((0, 1, 2), np.full(3, 0.9), np.tile(replicates, (3, 1))), "fair")
+    assert (mean.low, mean.high) == pytest.approx(interval(0.9, replicates, "fair", True))
+
+
+@pytest.mark.parametrize("values", [[0.4], [0.4, 0.4]])
+def test_no_interval_is_made_up(values):
+    mean = over_seeds(Sample(tuple(range(len(values))), np.array(values)), "fair")
+    assert (mean.value, mean.low, mean.high) == (0.4, None, None)
