@@ -1,0 +1,88 @@
+"""`cwbench leaderboard`."""
+
+import json
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from cwbench.errors import UserError
+
+
+class Format(StrEnum):
+    table = "table"
+    markdown = "markdown"
+    csv = "csv"
+    latex = "latex"
+    json = "json"
+
+
+class View(StrEnum):
+    method = "method"
+    concept = "concept"
+    layer = "layer"
+
+
+Results = Annotated[
+    Path | None, typer.Option(help="The folder of records.", show_default="./results")
+]
+Published = Annotated[bool, typer.Option("--published", help="Add the published records.")]
+TaskFilter = Annotated[str | None, typer.Option(help="Only this task.")]
+ProtocolFilter = Annotated[str | None, typer.Option(help="Only fair, or only paper.")]
+LayerFilter = Annotated[str | None, typer.Option(help="Only this layer: a number or module path.")]
+ConceptsFilter = Annotated[
+    str | None, typer.Option(help="Only runs with all of these concepts: a,b,c.")
+]
+
+
+def leaderboard(
+    results: Results = None,
+    task: TaskFilter = None,
+    protocol: ProtocolFilter = None,
+    layer: LayerFilter = None,
+    concepts: ConceptsFilter = None,
+    metrics: Annotated[
+        str | None, typer.Option(help="The metrics to show: a,b,c or all. The first one ranks.")
+    ] = None,
+    by: Annotated[
+        View, typer.Option(help="Give each concept or layer a column.", case_sensitive=False)
+    ] = View.method,
+    format: Annotated[Format, typer.Option(case_sensitive=False)] = Format.table,
+    published: Published = False,
+) -> None:
+    """Rank the methods, in one table for each set of comparable runs."""
+    from cwbench.console import warn
+    from cwbench.leaderboard import flat, grouping, markup, sources, tables, terminal
+
+    records = sources.select(sources.load(results, published), task, protocol, layer, concepts)
+    boards = grouping.group(records)
+    names = sources.split(metrics)
+    known = list(dict.fromkeys(name for board in boards for name in board.metrics))
+    names = known if names == ["all"] else names
+    grouping.check_metrics(boards, names)
+
+    if format in (Format.json, Format.csv):
+        flatten = flat.concept_rows if by is View.concept else flat.rows
+        rows = [row for board in boards for row in flatten(board, names)]
+        for board in boards:
+            for note in board.notes:
+                warn(f"{note} ({board.heading})")
+        print(
+            flat.to_csv(rows) if format is Format.csv else json.dumps(rows, indent=1) + "\n", end=""
+        )
+        return
+
+    chosen = names or known[:1]
+    if by is View.concept:
+        shown = [tables.by_concept(b, name) for b in boards for name in chosen if b.concepts(name)]
+    elif by is View.layer:
+        shown = [table for name in chosen for table in tables.by_layer(boards, name)]
+    else:
+        shown = [tables.overview(board, names or None) for board in boards]
+    if not shown:
+        raise UserError(f"These records have no values by {by}. Choose others with --metrics.")
+    if format is Format.table:
+        terminal.print_tables(shown)
+    else:
+        print(markup.markdown(shown) if format is Format.markdown else markup.latex(shown), end="")

@@ -1,0 +1,196 @@
+"""Paired comparisons of two methods, or two runs."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from cwbench.errors import UserError, unknown
+from cwbench.leaderboard.grouping import (
+    Board,
+    Entry,
+    across,
+    check_metrics,
+    group,
+    mixed_sources,
+    partition,
+)
+from cwbench.leaderboard.verdicts import Difference, difference
+from cwbench.records import Record, read_record
+from cwbench.statistics import Sample
+
+Side = list[tuple[Board, Entry]]
+"""Where one of the two contestants appears."""
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """A minus B, on one board or pooled over several."""
+
+    heading: str
+    a: str
+    b: str
+    metric: str
+    boards: list[Board]
+    seeds: tuple[int, int]
+    overall: Difference
+    per_concept: dict[str, Difference]
+    notes: list[str]
+
+    def as_json(self) -> dict[str, Any]:
+        record = self.boards[0].example
+        return {
+            "a": self.a,
+            "b": self.b,
+            "metric": self.metric,
+            "table": self.heading,
+            "task": record.task,
+            "protocol": record.protocol,
+            "layer": record.setup.layer,
+            "layer_number": record.setup.layer_number,
+            "pooled": len(self.boards) > 1,
+            "seeds_a": self.seeds[0],
+            "seeds_b": self.seeds[1],
+            **_fields(self.overall),
+            "per_concept": {name: _fields(each) for name, each in self.per_concept.items()},
+            "notes": self.notes,
+        }
+
+
+@dataclass(frozen=True)
+class _Match:
+    board: Board
+    a: Entry
+    b: Entry
+
+
+def find(name: str, records: Callable[[], list[Record]]) -> Side:
+    """What a record file, a run id or a row's label stands for. A file needs no other records."""
+    if name.lower().endswith(".json"):
+        boards = group([read_record(Path(name).expanduser())])
+    else:
+        boards = group(record for record in records() if name and record.run_id == name)
+    if boards:
+        return [(board, board.entries[0]) for board in boards]
+    boards = group(records())
+    rows = [(board, entry) for board in boards for entry in board.entries]
+    if side := [(board, entry) for board, entry in rows if _answers_to(entry, name)]:
+        return side
+    if side := [(board, entry) for board, entry in rows if entry.newest.method == name]:
+        return side  # It was run with changed settings only.
+    labels = sorted({entry.label for _, entry in rows})
+    raise unknown("method", name, labels, "A record file or a run id also serves.")
+
+
+def compare(a: Side, b: Side, metric: str) -> list[Comparison]:
+    """A comparison on each board that holds both, then those pooled over concept groups."""
+    matches = [
+        _Match(board, ours, theirs)
+        for board, ours in a
+        for other, theirs in b
+        if not _differences(board, other)
+    ]
+    if not matches:
+        raise _refusal(a, b)
+    check_metrics([match.board for match in matches], [metric])
+    scored = [match for match in matches if match.a.scores(metric) and match.b.scores(metric)]
+    if not scored:
+        lacking = matches[0].b if matches[0].a.scores(metric) else matches[0].a
+        raise UserError(f"{lacking.label} has no {metric}. Choose another with --metric.")
+    comparisons = [_comparison(match.board.heading, [match], metric) for match in scored]
+    for rivals in partition(scored, lambda match: (match.a.key, match.b.key)):
+        for heading, boards in across([match.board for match in rivals], "concepts"):
+            pool = _disjoint([m for m in rivals if any(m.board is board for board in boards)])
+            if len(pool) > 1:
+                concepts = ", ".join(
+                    sorted(c for m in pool for c in m.board.example.setup.concepts)
+                )
+                title = f"Pooled over {len(pool)} concept groups: {heading}; {concepts}"
+                comparisons.append(_comparison(title, pool, metric))
+    return comparisons
+
+
+def _answers_to(entry: Entry, name: str) -> bool:
+    """By its label, with or without the oracle's mark; spaces and letter case do not count."""
+    unmarked = entry.label.replace(" (oracle)", "").replace(", oracle)", ")")
+    return "".join(name.lower().split()) in {
+        "".join(label.lower().split()) for label in (entry.label, unmarked)
+    }
+
+
+def _differences(a: Board, b: Board) -> dict[str, tuple[Any, Any]]:
+    ours, theirs = a.example.conditions(), b.example.conditions()
+    return {key: (ours[key], theirs[key]) for key in ours if ours[key] != theirs[key]}
+
+
+def _refusal(a: Side, b: Side) -> UserError:
+    nearest = min((_differences(ours, theirs) for ours, _ in a for theirs, _ in b), key=len)
+    if "task" in nearest:
+        nearest = {"task": nearest["task"]}
+    fields = "; ".join(
+        f"{key} ({ours} against {theirs})" for key, (ours, theirs) in nearest.items()
+    )
+    return UserError(
+        f"{a[0][1].label} and {b[0][1].label} cannot be compared: they differ in {fields}. "
+        "Run both under the same conditions."
+    )
+
+
+def _disjoint(matches: list[_Match]) -> list[_Match]:
+    """Groups without a concept in common; those with more seeds, then more concepts, go first."""
+
+    def evidence(match: _Match) -> tuple[int, int]:
+        return min(len(match.a.seeds), len(match.b.seeds)), len(match.board.example.setup.concepts)
+
+    taken: set[str] = set()
+    pool = []
+    for match in sorted(matches, key=evidence, reverse=True):
+        if (concepts := match.board.example.setup.concepts) and taken.isdisjoint(concepts):
+            taken.update(concepts)
+            pool.append(match)
+    return pool
+
+
+def _pairs(
+    matches: Sequence[_Match], metric: str, concept: str | None = None
+) -> list[tuple[Sample, Sample]]:
+    pairs = ((m.a.sample(metric, concept), m.b.sample(metric, concept)) for m in matches)
+    return [(a, b) for a, b in pairs if a and b]
+
+
+def _comparison(heading: str, matches: list[_Match], metric: str) -> Comparison:
+    first = matches[0]
+    protocol, direction = first.board.example.protocol, first.board.direction(metric)
+    pairs = _pairs(matches, metric)
+    concepts = [match.board.concepts(metric) for match in matches]
+    # Every concept counts once in a mean over concepts; otherwise every group does.
+    weights = [len(names) for names in concepts] if all(concepts) else None
+    overall = difference(pairs, protocol, direction, weights)
+    seeds = min(len(a.seeds) for a, _ in pairs), min(len(b.seeds) for _, b in pairs)
+
+    notes = [note for match in matches for note in match.board.notes]
+    notes += mixed_sources([r for match in matches for r in match.a.records + match.b.records])
+    if overall.verdict == "unknown":
+        notes.append(f"These runs give no interval for {metric}: it needs seeds that differ.")
+    elif min(seeds) == 1:
+        notes.append("A single seed leaves out the noise of training.")
+    return Comparison(
+        heading=heading,
+        a=first.a.label,
+        b=first.b.label,
+        metric=metric,
+        boards=[match.board for match in matches],
+        seeds=seeds,
+        overall=overall,
+        per_concept={
+            name: difference(found, protocol, direction)
+            for name in sorted({name for names in concepts for name in names})
+            if (found := _pairs(matches, metric, name))
+        },
+        notes=list(dict.fromkeys(notes)),
+    )
+
+
+def _fields(each: Difference) -> dict[str, Any]:
+    value, low, high = each.estimate.value, each.estimate.low, each.estimate.high
+    return {"difference": value, "low": low, "high": high, "verdict": each.verdict}

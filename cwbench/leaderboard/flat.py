@@ -1,0 +1,84 @@
+"""Boards as flat rows, for programs and spreadsheets."""
+
+import csv
+import io
+from collections.abc import Sequence
+from typing import Any
+
+from cwbench.leaderboard.grouping import Board, Entry
+from cwbench.leaderboard.headings import printable
+from cwbench.leaderboard.tables import Cell, by_concept, overview
+
+Flat = dict[str, Any]
+
+
+def rows(board: Board, metrics: Sequence[str] | None = None) -> list[Flat]:
+    """A row for each entry, with every metric unless `metrics` names some."""
+    table = overview(board, metrics or board.metrics)
+    flat = []
+    for row in table.rows:
+        fields = _identity(board, row.entry) | {"rank": row.rank}
+        for column, cell in zip(table.columns, row.cells, strict=True):
+            _add(fields, column.name, cell)
+        flat.append(fields)
+    return flat
+
+
+def concept_rows(board: Board, metrics: Sequence[str] | None = None) -> list[Flat]:
+    """A row for each entry and concept."""
+    flat: dict[tuple[str, str], Flat] = {}
+    for metric in metrics or board.metrics:
+        table = by_concept(board, metric)
+        for row in table.rows:
+            for column, cell in zip(table.columns[1:], row.cells[1:], strict=True):
+                if cell:
+                    start = _identity(board, row.entry) | {"concept": column.name}
+                    _add(flat.setdefault((row.entry.key, column.name), start), metric, cell)
+    return list(flat.values())
+
+
+def to_csv(flat: Sequence[Flat]) -> str:
+    names = list(dict.fromkeys(name for row in flat for name in row))
+    text = io.StringIO()
+    lines: list[list[Any]] = [names, *([row.get(name) for name in names] for row in flat)]
+    csv.writer(text, lineterminator="\n").writerows(map(_inert, line) for line in lines)
+    return text.getvalue()
+
+
+def _inert(field: object) -> object:
+    """An apostrophe keeps a spreadsheet from reading text as a formula."""
+    if not isinstance(field, str):
+        return field
+    text = printable(field)
+    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
+
+
+def _identity(board: Board, entry: Entry) -> Flat:
+    record = entry.newest
+    return {
+        "method": record.method,
+        "task": record.task,
+        "protocol": record.protocol,
+        "label": entry.label,
+        "family": record.family,
+        "oracle": record.oracle,
+        "table": board.heading,
+        "data": record.setup.data,
+        "split": record.setup.split,
+        "backbone": record.setup.backbone,
+        "weights": record.setup.weights,
+        "layer": record.setup.layer,
+        "layer_number": record.setup.layer_number,
+        "concepts": ",".join(sorted(record.setup.concepts)),
+        "seeds": len(entry.seeds),
+    }
+
+
+def _add(fields: Flat, metric: str, cell: Cell | None) -> None:
+    if cell is None:
+        return
+    name = f"{metric}_value" if metric in fields else metric
+    fields[name] = cell.estimate.value
+    if cell.estimate.low is not None:
+        fields |= {f"{metric}_low": cell.estimate.low, f"{metric}_high": cell.estimate.high}
+    fields |= {f"{metric}_best": cell.best, f"{metric}_seeds": cell.seeds}

@@ -1,0 +1,184 @@
+"""Sorting records into boards of comparable runs, and a board's runs into entries."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import TypeVar
+
+import numpy as np
+
+from cwbench.errors import unknown
+from cwbench.files import digest
+from cwbench.leaderboard.headings import headings, labels
+from cwbench.records import Direction, Record, Score, unpack
+from cwbench.statistics import Sample
+
+T = TypeVar("T")
+
+HEADLINE: dict[str, Direction] = {
+    "purity_auc": "higher",
+    "similarity_ratio": "lower",
+    "axis_correlation": "lower",
+    "score_correlation": "lower",
+    "top1": "higher",
+    "balanced_accuracy": "higher",
+}
+"""The default columns, with directions for records that state none."""
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A method with its settings, under one or more seeds."""
+
+    label: str
+    records: list[Record]
+    """Oldest first. A seed may repeat."""
+
+    @property
+    def newest(self) -> Record:
+        return self.records[-1]
+
+    @property
+    def key(self) -> str:
+        """The same for this method and settings on every board."""
+        return _entry_key(self.newest)
+
+    @property
+    def seeds(self) -> list[int]:
+        return sorted({record.seed for record in self.records})
+
+    def scores(self, metric: str) -> dict[int, Score]:
+        """Each seed's newest score, by seed."""
+        newest = {r.seed: r.metrics[metric] for r in self.records if metric in r.metrics}
+        return dict(sorted(newest.items()))
+
+    def sample(self, metric: str, concept: str | None = None) -> Sample | None:
+        """A metric under each seed, overall or for one concept; None if no run has it."""
+        scores = self.scores(metric)
+        if concept is not None:
+            scores = {
+                seed: Score.model_construct(
+                    value=score.per_concept[concept],
+                    replicates=score.concept_replicates.get(concept),
+                )
+                for seed, score in scores.items()
+                if concept in score.per_concept
+            }
+        if not scores:
+            return None
+        drawn = [unpack(score.replicates or "") for score in scores.values()]
+        ends = np.array([(score.low, score.high) for score in scores.values()], float).mean(0)
+        return Sample(
+            seeds=tuple(scores),
+            values=np.array([score.value for score in scores.values()]),
+            replicates=np.stack(drawn)
+            if len(set(map(len, drawn))) == 1 and len(drawn[0])
+            else None,
+            stated=(float(ends[0]), float(ends[1])) if np.isfinite(ends).all() else None,
+        )
+
+
+@dataclass(frozen=True)
+class Board:
+    """Entries whose `Record.conditions()` agree, so that they can be ranked together."""
+
+    heading: str
+    entries: list[Entry]
+    notes: list[str]
+
+    @property
+    def example(self) -> Record:
+        """One of the records: read the task, protocol and setup from it."""
+        return self.entries[0].newest
+
+    @property
+    def records(self) -> list[Record]:
+        return [record for entry in self.entries for record in entry.records]
+
+    @property
+    def metrics(self) -> list[str]:
+        """Every metric that some run has, the headline ones first."""
+        names = {name for record in self.records for name in record.metrics}
+        return [name for name in HEADLINE if name in names] + sorted(names - set(HEADLINE))
+
+    def concepts(self, metric: str) -> list[str]:
+        """The concepts for which `metric` has a value of its own."""
+        scores = (score for entry in self.entries for score in entry.scores(metric).values())
+        return sorted({name for score in scores for name in score.per_concept})
+
+    def direction(self, metric: str) -> Direction:
+        scores = (score for entry in self.entries for score in entry.scores(metric).values())
+        return next((s.direction for s in scores if s.direction), HEADLINE.get(metric, "neither"))
+
+
+def group(records: Iterable[Record]) -> list[Board]:
+    """One board for each set of conditions, by task, protocol and layer."""
+    by_age = sorted(records, key=lambda r: r.finished.timestamp() if r.finished else 0)
+    groups = sorted(partition(by_age, _conditions_key), key=lambda runs: _order(runs[-1]))
+    titles = headings([runs[-1] for runs in groups])
+    return [_board(title, runs) for title, runs in zip(titles, groups, strict=True)]
+
+
+def across(boards: Iterable[Board], condition: str) -> list[tuple[str, list[Board]]]:
+    """Boards that differ only in `condition` ("layer" or "concepts"), under a common heading."""
+    families = partition(boards, lambda board: _conditions_key(board.example, condition))
+    titles = headings([family[0].example for family in families], omit=condition)
+    return list(zip(titles, families, strict=True))
+
+
+def check_metrics(boards: Iterable[Board], names: Iterable[str]) -> None:
+    """Refuse a name that none of the runs has."""
+    known = list(dict.fromkeys(metric for board in boards for metric in board.metrics))
+    for name in names:
+        if name not in known:
+            raise unknown("metric", name, known, "None of the selected records has it.")
+
+
+def mixed_sources(records: list[Record]) -> list[str]:
+    """A note for each method and metric whose code differs between `records`."""
+    sources: dict[str, set[str]] = {}
+    for record in records:
+        for name, source in {record.method: record.hashes.method, **record.hashes.metrics}.items():
+            if source:
+                sources.setdefault(name, set()).add(source)
+    return [
+        f"The source of {name} differs between these runs."
+        for name, hashes in sorted(sources.items())
+        if len(hashes) > 1
+    ]
+
+
+def partition(items: Iterable[T], key: Callable[[T], object]) -> list[list[T]]:
+    """Lists of the items with equal keys, in order of first appearance."""
+    parts: dict[object, list[T]] = {}
+    for item in items:
+        parts.setdefault(key(item), []).append(item)
+    return list(parts.values())
+
+
+def _board(heading: str, by_age: list[Record]) -> Board:
+    source = {record.method: record.hashes.method for record in by_age}
+    current = [record for record in by_age if record.hashes.method == source[record.method]]
+    stale = [record for record in by_age if record.hashes.method != source[record.method]]
+    notes = [
+        f"Runs of {runs[0].method} from an older source are left out: {len(runs)}."
+        for runs in partition(stale, lambda record: record.method)
+    ]
+    groups = partition(current, _entry_key)
+    entries = map(Entry, labels([runs[-1] for runs in groups]), groups)
+    return Board(heading, sorted(entries, key=lambda e: e.label), notes + mixed_sources(current))
+
+
+def _entry_key(record: Record) -> str:
+    return digest(record.method, record.settings, record.oracle)
+
+
+def _conditions_key(record: Record, omit: str = "") -> str:
+    return digest({key: value for key, value in record.conditions().items() if key != omit})
+
+
+def _order(record: Record) -> tuple:
+    setup = record.setup
+    return (
+        *(record.task, setup.data, record.protocol, setup.split, setup.backbone),
+        *(setup.layer_number or 0, setup.layer, sorted(setup.concepts), _conditions_key(record)),
+    )

@@ -1,0 +1,90 @@
+"""Words that tell one table, or one row, from its neighbours."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from cwbench.records import Record
+
+
+def headings(records: Sequence[Record], omit: str = "") -> list[str]:
+    """A heading for each table, given one record of each. `omit`: "layer" or "concepts"."""
+    texts = [_heading(record, omit) for record in records]
+    kinds = [(r.task, r.protocol, r.setup.backbone, r.setup.split) for r in records]
+    texts = _extend(texts, kinds, [_details(record) for record in records])
+    hashes = [
+        {"data": r.hashes.data, "weights": r.hashes.weights}
+        | ({} if omit == "layer" else {"site": r.setup.layer})
+        for r in records
+    ]
+    return _extend(texts, texts, hashes)
+
+
+def labels(records: Sequence[Record]) -> list[str]:
+    """A label for each row of a table, given one record of each."""
+    plain = [_label(record, record.changed_settings) for record in records]
+    differing = _differing(plain, [record.settings for record in records])
+    return [
+        _label(record, [*record.changed_settings, *keys])
+        for record, keys in zip(records, differing, strict=True)
+    ]
+
+
+def layer_name(record: Record) -> str:
+    number = record.setup.layer_number
+    return record.setup.layer if number is None else str(number)
+
+
+def printable(text: str) -> str:
+    """`text` on one line, with nothing that a terminal would obey."""
+    return "".join(letter if letter.isprintable() else " " for letter in text)
+
+
+def _heading(record: Record, omit: str) -> str:
+    setup = record.setup
+    parts = [
+        f"{record.task} ({setup.data})" if setup.data else record.task,
+        f"{record.protocol} protocol",
+        "validation split" if setup.split == "validation" else "",
+        setup.backbone,
+        f"layer {layer_name(record)}" if layer_name(record) and omit != "layer" else "",
+        ", ".join(sorted(setup.concepts)) if omit != "concepts" else "",
+    ]
+    return "; ".join(filter(None, parts))
+
+
+def _details(record: Record) -> dict[str, Any]:
+    setup = record.setup
+    return (
+        {"weights": setup.weights, "image_size": setup.image_size}
+        | {f"train.{key}": value for key, value in setup.budget.items()}
+        | {f"task.{key}": value for key, value in setup.task_settings.items()}
+    )
+
+
+def _label(record: Record, keys: Sequence[str]) -> str:
+    marks = [f"{key}={record.settings.get(key)}" for key in sorted(set(keys))]
+    marks += ["oracle"] * record.oracle
+    return f"{record.method} ({', '.join(marks)})" if marks else record.method
+
+
+def _extend(texts: list[str], kinds: Sequence[object], facts: list[dict[str, Any]]) -> list[str]:
+    return [
+        "; ".join([text, *(f"{key}={own[key]}" for key in keys)])
+        for text, own, keys in zip(texts, facts, _differing(kinds, facts), strict=True)
+    ]
+
+
+def _differing(kinds: Sequence[object], facts: Sequence[Mapping[str, Any]]) -> list[list[str]]:
+    """For each of `facts`, its keys on which others of the same kind disagree."""
+    seen: dict[object, list[Mapping[str, Any]]] = {}
+    for kind, own in zip(kinds, facts, strict=True):
+        if own not in seen.setdefault(kind, []):
+            seen[kind].append(own)
+    return [
+        [
+            key
+            for key in own
+            if any(key not in other or other[key] != own[key] for other in seen[kind])
+        ]
+        for kind, own in zip(kinds, facts, strict=True)
+    ]

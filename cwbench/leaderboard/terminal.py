@@ -1,0 +1,107 @@
+"""Tables and comparisons for a terminal."""
+
+from collections.abc import Sequence
+
+from rich import box
+from rich.cells import cell_len
+from rich.console import Console
+from rich.table import Table as Grid
+
+from cwbench.leaderboard import wording
+from cwbench.leaderboard.comparison import Comparison
+from cwbench.leaderboard.headings import printable
+from cwbench.leaderboard.tables import Column, Table
+from cwbench.leaderboard.verdicts import Difference
+
+_METHOD_WIDTH = 15
+_HEADER_WIDTH = 20
+
+
+def print_tables(tables: Sequence[Table]) -> None:
+    console = _console()
+    for table in tables:
+        console.print(printable(table.heading), style="bold")
+        for grid in _grids(table, console.width):
+            console.print(grid)
+            console.print()
+        for note in table.notes:
+            console.print(printable(note), style="yellow")
+        if table.notes:
+            console.print()
+    sentences = dict.fromkeys(sentence for table in tables for sentence in wording.legend(table))
+    console.print(" ".join(sentences), style="dim")
+
+
+def print_comparisons(comparisons: Sequence[Comparison]) -> None:
+    console = _console()
+    for comparison in comparisons:
+        a, b, verdict = comparison.a, comparison.b, comparison.overall.verdict
+        console.print(printable(comparison.heading), style="bold")
+        console.print(printable(f"{a} minus {b}, on {comparison.metric}: {verdict}"))
+        grid = _grid()
+        grid.add_column("", overflow="fold")
+        for header in ("difference", "95% interval", "verdict"):
+            grid.add_column(header, justify="right")
+        grid.add_row("overall", *_difference(comparison.overall), style="bold")
+        for concept, difference in comparison.per_concept.items():
+            grid.add_row(printable(concept), *_difference(difference))
+        console.print(grid)
+        console.print(f"Seeds: {comparison.seeds[0]} and {comparison.seeds[1]}.", style="dim")
+        for note in comparison.notes:
+            console.print(printable(note), style="yellow")
+        console.print()
+
+
+def _console() -> Console:
+    return Console(markup=False, highlight=False, emoji=False)
+
+
+def _grid() -> Grid:
+    return Grid(box=box.SIMPLE_HEAD, show_edge=False, padding=0)
+
+
+def _difference(difference: Difference) -> tuple[str, str, str]:
+    estimate = difference.estimate
+    span = "none" if estimate.low is None else f"{estimate.low:+.4f} to {estimate.high:+.4f}"
+    return f"{estimate.value:+.4f}", f" {span}", f" {difference.verdict}"
+
+
+def _header(column: Column) -> str:
+    words = printable(column.name).replace("_", " ").split()
+    return "\n".join([*words, wording.ARROWS[column.direction]]).strip()
+
+
+def _grids(table: Table, width: int) -> list[Grid]:
+    """The table, continued below itself when its columns do not fit `width`."""
+    ranks = [wording.rank(row, table) for row in table.rows]
+    texts = [
+        [_header(column)]
+        + [
+            f"{wording.value(cell)}\n{wording.span(cell.estimate)}".strip() if cell else "-"
+            for cell in (row.cells[i] for row in table.rows)
+        ]
+        for i, column in enumerate(table.columns)
+    ]
+    widths = [
+        min(max(map(cell_len, "\n".join(column).split("\n"))), _HEADER_WIDTH) for column in texts
+    ]
+    room = width - max(map(len, ranks)) - _METHOD_WIDTH - len("  seeds")
+    blocks: list[list[int]] = [[]]
+    for i, needed in enumerate(widths):
+        if blocks[-1] and sum(widths[j] + 1 for j in blocks[-1]) + needed + 1 > room:
+            blocks.append([])
+        blocks[-1].append(i)
+
+    grids = []
+    for block in blocks:
+        grid = _grid()
+        grid.add_column("#" * any(ranks), no_wrap=True)
+        grid.add_column("method", overflow="fold")
+        grid.add_column("seeds", justify="center", no_wrap=True)
+        for i in block:
+            grid.add_column(texts[i][0], width=widths[i], overflow="fold")
+        for line, (row, rank) in enumerate(zip(table.rows, ranks, strict=True), 1):
+            cells = (texts[i][line] for i in block)
+            grid.add_row(rank, printable(row.entry.label), wording.seeds(row), *cells)
+        grids.append(grid)
+    return grids
