@@ -1,0 +1,49 @@
+"""One job of a sweep: a request, carried out in this process."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from cwbench import runner
+from cwbench.errors import UserError
+from cwbench.request import Request
+from cwbench.sweep.grid import describe
+
+
+@dataclass(frozen=True)
+class Result:
+    """How one method's run ended. Plain text, so that it can cross between processes."""
+
+    method: str
+    status: Literal["ran", "reused", "failed"]
+    cause: str = ""
+
+
+def survey(request: Request) -> dict[str, bool]:
+    """Whether each method's run is finished. A mistake in the request raises `UserError`."""
+    try:
+        return {job.name: job.finished for job in runner.plan(request).jobs}
+    except UserError as error:
+        raise UserError(f"{error} (In the job: {describe(request)}.)") from None
+
+
+def work(request: Request) -> list[Result]:
+    """Run what is unfinished. A failure becomes a result, so that the sweep goes on."""
+    results: list[Result] = []
+    names = request.methods
+    try:
+        plan = runner.plan(request)
+        names = [job.name for job in plan.jobs]
+        for outcome in runner.execute(plan):
+            if outcome.error is not None:
+                results += failed([outcome.name], outcome.error)
+            else:
+                results.append(Result(outcome.name, "reused" if outcome.reused else "ran"))
+    except Exception as error:
+        ended = {result.method for result in results}
+        results += failed([name for name in names if name not in ended], error)
+    return results
+
+
+def failed(methods: list[str], error: BaseException) -> list[Result]:
+    cause = str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
+    return [Result(method, "failed", cause) for method in methods]
