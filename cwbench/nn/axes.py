@@ -17,31 +17,39 @@ from cwbench.nn.products import full_precision, precise, transform
 
 
 class Axes(nn.Module):
-    """a = QᵀW(y − mean) on maps (n, d, h, w), in float32 or better. `colouring` is W⁻¹."""
+    """a = QᵀW(y − mean) on maps (n, d, h, w), in float32 or better."""
 
     mean: Tensor
     whitening: Tensor
-    colouring: Tensor
     rotation: Tensor
+    to_axes: Tensor
+    from_axes: Tensor
 
     def __init__(self, num_features: int) -> None:
         super().__init__()
         self.register_buffer("mean", torch.zeros(num_features))
-        for name in ("whitening", "colouring", "rotation"):
+        for name in ("whitening", "rotation", "to_axes", "from_axes"):
             self.register_buffer(name, torch.eye(num_features))
 
     def forward(self, maps: Tensor) -> Tensor:
         with full_precision(maps):
-            maps = precise(maps)
-            matrix = self.rotation.to(maps.dtype).mT @ self.whitening.to(maps.dtype)
-            return transform(maps, matrix, -matrix @ self.mean.to(maps.dtype))
+            # W is ill conditioned, so folding the mean into a bias would show in the logits.
+            centred = precise(maps) - self.mean[:, None, None]
+            matrix = self.to_axes.to(centred.dtype)
+            return transform(centred, matrix, matrix.new_zeros(len(matrix)))
 
     def undo(self, a: Tensor) -> Tensor:
         """The maps y that give `a`."""
         with full_precision(a):
             a = precise(a)
-            matrix = self.colouring.to(a.dtype) @ self.rotation.to(a.dtype)
-            return transform(a, matrix, self.mean.to(a.dtype))
+            return transform(a, self.from_axes.to(a.dtype), self.mean.to(a.dtype))
+
+    def update(self, whitening: Tensor, rotation: Tensor) -> None:
+        """Set W and Q, and with them QᵀW and its inverse, which are worked out in float64."""
+        self.whitening.copy_(whitening)
+        self.rotation.copy_(rotation)
+        self.to_axes.copy_(self.rotation.double().mT @ self.whitening.double())
+        self.from_axes.copy_(self.to_axes.double().inverse())
 
 
 class ConceptAxes(NamedAxes):
@@ -81,12 +89,12 @@ class ConceptAxes(NamedAxes):
 
     @property
     def whitening(self) -> Tensor:
-        """W, (d, d). Change it only through `calibrate`, which keeps its inverse in step."""
+        """W, (d, d). Read only: `calibrate` changes it."""
         return self.axes.whitening
 
     @property
     def rotation(self) -> Tensor:
-        """Q, (d, d): its columns are the axes in whitened space."""
+        """Q, (d, d): its columns are the axes in whitened space. Read only: see `set_axes`."""
         return self.axes.rotation
 
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
@@ -112,7 +120,7 @@ class ConceptAxes(NamedAxes):
             raise ValueError("The columns must be orthonormal.")
         rotation, triangle = torch.linalg.qr(columns, mode="complete")
         rotation[:, : shape[1]] *= triangle.diagonal().sign()
-        self.rotation.copy_(rotation)
+        self.axes.update(self.whitening, rotation)
 
     def calibrate(self, run: Run, batches: Iterable[Any]) -> None:
         """Estimate the mean and W again from batches of `run`'s inputs, in eval mode. Q is kept."""
@@ -131,8 +139,7 @@ class ConceptAxes(NamedAxes):
             raise ValueError("The module's output never varies on these batches: give it more.")
         deviations = (values + self.shrinkage * values.mean()).sqrt()
         self.axes.mean.copy_(mean)
-        self.axes.whitening.copy_(vectors / deviations @ vectors.mT)
-        self.axes.colouring.copy_(vectors * deviations @ vectors.mT)
+        self.axes.update(vectors / deviations @ vectors.mT, self.rotation)
 
     def _maps(self, y: Tensor) -> Tensor:
         maps = as_maps(y, self.channel_dim)

@@ -50,6 +50,12 @@ def test_resnet_logits_are_kept_with_three_sites():
     assert_same_logits(net, original, images(8, 64))
 
 
+def test_an_ill_conditioned_site_with_a_large_mean_adds_only_rounding_noise():
+    net, x = nn.Sequential(nn.Identity()), torch.randn(64, 4) @ torch.randn(4, 256) + 30
+    turn(convert(net, "0", NAMES, [x]))
+    assert_close(net(x), x, atol=1e-4, rtol=0)
+
+
 def test_vit_logits_are_kept_at_tokens_and_vectors():
     net = VisionTransformer(16, 4, num_classes=5, embed_dim=24, depth=2, num_heads=2)
     original, x = copy.deepcopy(net), images(8, 16)

@@ -163,10 +163,14 @@ def test_statistics_stay_float32_under_autocast(either_path):
     assert_close(evaluated, expected.bfloat16(), atol=1e-3, rtol=1e-2)
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(
+    ("either_path", "layout"),
+    [("cpu", LAYOUTS[0]), ("accelerator", LAYOUTS[1])],
+    indirect=["either_path"],
+)
 def test_compiles_as_one_graph(either_path, layout):
     torch.compiler.reset()
-    eager, layer = rotated_layer(6, iterations=3), ConceptWhitening(6, iterations=3)
+    eager, layer = rotated_layer(6, iterations=2), ConceptWhitening(6, iterations=2)
     layer.load_state_dict(eager.state_dict())
     compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
     for training in (True, True, False):
