@@ -1,14 +1,16 @@
 """Fetching data sets and weights from their publishers."""
 
 import json
+import os
 import shlex
 import shutil
 import sys
 import tarfile
 import zipfile
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path, PurePosixPath
+from typing import BinaryIO
 from urllib.parse import urlsplit
 
 import pooch
@@ -37,7 +39,7 @@ def load_splits(task: Task, given: Path | None) -> Splits:
         wanted = pending(task.downloads[tier], root) if tier else []
         if not wanted:
             raise
-        command = get_command(task.name, given)
+        command = _get_command(type(task), given)
         if not on_terminal():
             raise UserError(
                 f"{missing}\nPoint --data at your copy, or fetch the {tier} tier "
@@ -60,9 +62,12 @@ def _load(task: Task, root: Path) -> Splits:
         raise UserError(f"No permission to use {error.filename}.") from None
 
 
-def get_command(task: str, given: Path | None, *options: str) -> str:
+def _get_command(task: type[Task], given: Path | None) -> str:
+    name = task.name
+    if task.__module__.startswith("_cwbench_file_"):
+        name = f"{sys.modules[task.__module__].__file__}:{task.__name__}"
     where = ["--data", str(given)] if given else []
-    return shlex.join(["cwbench", "data", "get", task, "--yes", *options, *where])
+    return shlex.join(["cwbench", "data", "get", name, "--yes", *where])
 
 
 def tier_of(task: type[Task], tier: str | None) -> str:
@@ -103,6 +108,8 @@ def install(downloads: Sequence[Download], root: Path) -> None:
     try:
         work.mkdir(parents=True, exist_ok=True)
         with FileLock(work / "lock"):
+            for leftover in work.glob("tmp*"):  # pooch's, from a download that was killed.
+                leftover.unlink()
             wanted = pending(downloads, root)
             _check_space(wanted, work)
             for download in wanted:
@@ -124,6 +131,8 @@ def fetch(url: str, known_hash: str | None, folder: Path) -> Path:
         raise UserError(
             f"Cannot download {url} ({cause}). Try again, or save it yourself as {folder / name}."
         ) from None
+    except OSError as error:
+        raise UserError(f"Cannot save {name} in {folder}: {error.strerror}.") from None
     except ValueError:
         raise UserError(
             f"{url} does not match its checksum, and was discarded. Try again."
@@ -198,9 +207,8 @@ def _unpack(archive: Path, folder: Path) -> None:
                 for entry in console.track(zipped.infolist(), label, len(zipped.infolist())):
                     zipped.extract(entry, folder)  # It keeps every path inside, and makes no links.
         elif archive.name.endswith((".tar", ".tar.gz", ".tgz")):
-            console.say(label)
-            with tarfile.open(archive) as tar:
-                tar.extractall(folder, filter="data")
+            with archive.open("rb") as file, tarfile.open(fileobj=file) as tar:
+                tar.extractall(folder, _tracked(tar, file, label), filter="data")
         else:
             archive.replace(folder / archive.name)
     except (zipfile.BadZipFile, tarfile.TarError, zlib.error, EOFError) as error:
@@ -208,6 +216,17 @@ def _unpack(archive: Path, folder: Path) -> None:
         raise UserError(
             f"{archive.name} is damaged or unsafe, and was discarded: {error}."
         ) from None
+
+
+def _tracked(tar: tarfile.TarFile, file: BinaryIO, label: str) -> Iterator[tarfile.TarInfo]:
+    """The members, under a bar that follows the file: a tar has no index to count them by."""
+    size = os.fstat(file.fileno()).st_size
+    members = iter(tar)
+    for percent in console.track(range(1, 101), label, 100):
+        for member in members:
+            yield member
+            if file.tell() > size * percent / 100:
+                break
 
 
 def _move(source: Path, target: Path) -> list[str]:

@@ -1,12 +1,14 @@
 """Images on disk, named by their content."""
 
 # Paths are strings in the scan: 1.8 million Path objects would cost a gigabyte.
-# ruff: noqa: PTH116, PTH118, PTH119, PTH120, PTH123
+# ruff: noqa: PTH116, PTH118, PTH123
 
 import copy
 import functools
 import hashlib
+import itertools
 import json
+import math
 import os
 import stat
 import time
@@ -36,6 +38,9 @@ _DAMAGE = (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombEr
 # A file system's clock may tick this slowly, so a younger file could change again unnoticed.
 _SETTLED_NS = 2_000_000_000
 _CHUNK = 1024
+
+_Entry = list[int] | str
+"""A file's size, mtime, ctime, hash, width and height; or why it cannot be read."""
 
 
 @dataclass(frozen=True)
@@ -143,47 +148,47 @@ class _Files:
     @functools.cached_property
     def scanned(self) -> tuple[np.ndarray, dict[int, str]]:
         """(n, 3) hash, width and height; and why some rows cannot be read."""
-        by_folder = defaultdict(list)
-        for row in range(len(self)):
-            by_folder[os.path.dirname(self[row])].append(row)
+        by_folder: dict[str, list[tuple[int, str]]] = defaultdict(list)
+        for row, (start, end) in enumerate(itertools.pairwise(self._starts.tolist())):
+            folder, _, name = os.fsdecode(self._text[start:end]).rpartition(os.sep)
+            by_folder[folder + os.sep].append((row, name))
         found = np.zeros((len(self), 3), np.int64)
         reasons = {}
+        total = sum(math.ceil(len(names) / _CHUNK) for names in by_folder.values())
         with ThreadPoolExecutor(min(16, os.cpu_count() or 1)) as pool:
-            results = (
-                pair
-                for folder, rows in by_folder.items()
-                for pair in zip(
-                    rows, _scan_folder(folder, [self[row] for row in rows], pool), strict=True
-                )
-            )
-            for row, result in console.track(results, "Checking images", len(self)):
-                if isinstance(result, str):
-                    reasons[row] = result
-                else:
-                    found[row] = result
+            chunks = (chunk for pair in by_folder.items() for chunk in _scan_folder(*pair, pool))
+            for chunk in console.track(chunks, "Checking images", total):
+                for row, entry in chunk.items():
+                    if isinstance(entry, str):
+                        reasons[row] = entry
+                    else:
+                        found[row] = entry[3:]
         return found, reasons
 
 
 def _scan_folder(
-    folder: str, paths: list[str], pool: ThreadPoolExecutor
-) -> Iterator[list[int] | str]:
-    """Each file's hash, width and height, or its fault. A memo a folder lets a long scan resume."""
+    folder: str, names: list[tuple[int, str]], pool: ThreadPoolExecutor
+) -> Iterator[dict[int, _Entry]]:
+    """Entries by row, a chunk at a time. One memo for each folder lets a long scan resume."""
     memo_file = cache_folder() / "scans" / f"{files.digest(folder, MAX_PIXELS)}.json"
     memo: dict[str, list[int]] = {}
     with suppress(OSError, ValueError):
         memo = json.loads(memo_file.read_bytes())
     changed = False
-    for start in range(0, len(paths), _CHUNK):
-        chunk = paths[start : start + _CHUNK]
-        results = {path: _recall(path, memo) for path in chunk}
-        new = [path for path, result in results.items() if result is None]
+    for start in range(0, len(names), _CHUNK):
+        entries, new = {}, []
+        for row, name in names[start : start + _CHUNK]:
+            if entry := _recall(folder + name, memo.get(name)):
+                entries[row] = entry
+            else:
+                new.append((row, name))
         settled = time.time_ns() - _SETTLED_NS
-        for path, entry in zip(new, pool.map(_examine, new), strict=True):
-            results[path] = entry if isinstance(entry, str) else entry[3:]
+        examined = pool.map(_examine, [folder + name for _, name in new])
+        for (row, name), entry in zip(new, examined, strict=True):
+            entries[row] = entry
             if not isinstance(entry, str) and entry[2] < settled:
-                memo[os.path.basename(path)] = entry
-                changed = True
-        yield from (results[path] or "" for path in chunk)
+                memo[name], changed = entry, True
+        yield entries
     if changed:
         with files.atomic(memo_file) as scratch:
             scratch.write_text(json.dumps(memo))
@@ -193,19 +198,18 @@ def _stamp(status: os.stat_result) -> tuple[int, int, int]:
     return status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
-def _recall(path: str, memo: dict[str, list[int]]) -> list[int] | str | None:
+def _recall(path: str, entry: list[int] | None) -> _Entry | None:
+    """`entry` if the file has not changed, its fault if it cannot be opened, else None."""
     try:
         status = os.stat(path)
     except (OSError, ValueError) as error:
         return _reason(error)
     if not stat.S_ISREG(status.st_mode):
         return "not a file"
-    entry = memo.get(os.path.basename(path))
-    return entry[3:] if entry and tuple(entry[:3]) == _stamp(status) else None
+    return entry if entry and tuple(entry[:3]) == _stamp(status) else None
 
 
-def _examine(path: str) -> list[int] | str:
-    """A file's stamp, hash, width and height; or why it cannot be read."""
+def _examine(path: str) -> _Entry:
     try:
         with open(path, "rb") as file:
             stamp = _stamp(os.fstat(file.fileno()))
@@ -245,9 +249,12 @@ def _decode(path: Path, upright: bool, at_least: int | None = None) -> Image.Ima
             image.draft(None, (at_least, at_least))
         image.load()
         if upright:
-            ImageOps.exif_transpose(image, in_place=True)
+            with suppress(Exception):  # Cameras write faulty EXIF beside sound pixels.
+                ImageOps.exif_transpose(image, in_place=True)
     if image.mode.startswith("I"):  # Pillow would clip 16 bits at 255.
         image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
+    elif image.mode == "F" and (values := np.asarray(image)).max() <= 1:
+        image = Image.fromarray(values * 255 + 0.5)
     if image.has_transparency_data:
         white = Image.new("RGBA", image.size, "white")
         image = Image.alpha_composite(white, image.convert("RGBA"))

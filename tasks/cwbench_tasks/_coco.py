@@ -9,12 +9,13 @@ import numpy as np
 import torch
 
 from cwbench.api import Boxes, Download, ImageFiles, MissingData, UserError
-from cwbench_tasks._examples import RARE_TEST_SHARE, Examples, Findings, held_out
+from cwbench_tasks._examples import RARE_TEST_SHARE, Examples, Findings, held_out, nearly_all
 from cwbench_tasks._folders import find, homes
 
 MIN_SIDE = 30
 MAX_ANNOTATION_BYTES = 2 * 10**9
-_OFFICIAL_PHOTOGRAPHS = {"2017": (118_287, 5_000), "2014": (82_783, 40_504)}
+# Validation and training photographs.
+_OFFICIAL = {"2017": (5_000, 118_287), "2014": (40_504, 82_783)}
 _LAYOUT = "coco/annotations/instances_val2017.json and coco/val2017/ (or 2014), and train likewise"
 
 
@@ -59,22 +60,22 @@ class Objects:
     train: Instances | None
     val: Instances
 
-    @property
-    def label(self) -> str:
-        counts = self.train.listed if self.train else 0, self.val.listed
-        if counts == _OFFICIAL_PHOTOGRAPHS[self.year]:
-            return f"COCO {self.year}"
-        if counts == (0, _OFFICIAL_PHOTOGRAPHS[self.year][1]):
-            return f"COCO {self.year} validation set, split by cwbench"
-        split = "" if self.train else ", split by cwbench"
-        return f"sample of {sum(counts):,} COCO photographs{split}"
-
-    def split(self, findings: Findings) -> tuple[tuple[Examples, Examples], Boxes]:
+    def split(self, findings: Findings) -> tuple[tuple[Examples, Examples], Boxes, str]:
+        """Training and test crops, the test photographs' boxes, and a name for this data."""
         val, crops = _crops(self.val, findings)
         if self.train:
-            return (_crops(self.train, findings)[1], crops), _boxes(val)
+            train, training_crops = _crops(self.train, findings)
+            return (training_crops, crops), _boxes(val), self._label(val, train)
         test = held_out(crops.groups, val.concept, RARE_TEST_SHARE)
-        return (crops[~test], crops[test]), _boxes(val[test])
+        return (crops[~test], crops[test]), _boxes(val[test]), self._label(val)
+
+    def _label(self, *parts: Instances) -> str:
+        usable = sum(len(np.unique(part.photograph)) for part in parts)
+        official = tuple(part.listed for part in parts) == _OFFICIAL[self.year][: len(parts)]
+        split = "" if self.train else ", split by cwbench"
+        if not (official and nearly_all(usable, sum(len(part.paths) for part in parts))):
+            return f"sample of {usable:,} COCO photographs{split}"
+        return f"COCO {self.year}" if self.train else f"COCO {self.year} validation set{split}"
 
 
 def list_objects(root: Path, validation_only: bool = False) -> Objects:
@@ -88,7 +89,7 @@ def list_objects(root: Path, validation_only: bool = False) -> Objects:
             raise MissingData(name, root, f"it in annotations/, beside {images}")
         return (annotations, images) if annotations and images else None
 
-    years = [year for year in _OFFICIAL_PHOTOGRAPHS if locate(f"val{year}")]
+    years = [year for year in _OFFICIAL if locate(f"val{year}")]
     trained = [year for year in years if not validation_only and locate(f"train{year}")]
     year = next(iter(trained + years), "")
     if not (val_files := locate(f"val{year}") if year else None):

@@ -55,13 +55,19 @@ class Findings:
         return Examples(images, labels, scan.content, known)[scan.sizes[:, 0] > 0]
 
 
+def nearly_all(readable: int, listed: int) -> bool:
+    """A few bad files leave a data set itself. Its lists beside a part of its images do not."""
+    return 0.99 * listed <= readable <= listed
+
+
 def linked(content: np.ndarray, *owners: Sequence[str]) -> np.ndarray:
     """(n,) groups that join examples with the same content, or the same non-blank owner."""
     count = len(content)
     firsts = []
     for ids in (content, *map(np.asarray, owners)):
         _, first, inverse = np.unique(ids, return_index=True, return_inverse=True)
-        firsts.append(np.where(ids.astype(bool), first[inverse], np.arange(count)))
+        blank = ids == ids.dtype.type()
+        firsts.append(np.where(blank, np.arange(count), first[inverse]))
     ends = np.concatenate(firsts), np.tile(np.arange(count), len(firsts))
     graph = coo_array((np.ones(len(ends[0])), ends), shape=(count, count))
     components, component = connected_components(graph, directed=False)

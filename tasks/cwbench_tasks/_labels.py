@@ -1,5 +1,6 @@
 """Classes and concepts from a CSV of paths and labels."""
 
+import os
 import re
 import unicodedata
 from collections import Counter
@@ -12,7 +13,7 @@ from pydantic import BaseModel, ConfigDict
 
 from cwbench.api import UserError
 from cwbench_tasks._examples import Findings
-from cwbench_tasks._folders import composed
+from cwbench_tasks._folders import IMAGE_SUFFIXES, composed
 from cwbench_tasks._listing import (
     ABSENT,
     EITHER,
@@ -24,7 +25,7 @@ from cwbench_tasks._listing import (
     Listing,
     held_name,
 )
-from cwbench_tasks._tables import Table, is_blank, read_table, truth
+from cwbench_tasks._tables import Table, as_integer, is_blank, read_table, truth
 
 _USUAL = {
     "path": (
@@ -69,8 +70,13 @@ def list_rows(root: Path, columns: Columns, findings: Findings) -> Listing:
             f"{table.path} has no column named label or class. Name it in a cwbench.toml."
         )
     paths = table.columns[str(role["path"])]
-    if "" in paths:
-        raise UserError(f"{table.path}, line {table.lines[paths.index('')]}: no path.")
+    for line, path in zip(table.lines, paths, strict=True):
+        # A row of totals must not become a class.
+        if not path.lower().endswith(IMAGE_SUFFIXES) and not os.path.isfile(root / path):  # noqa: PTH113
+            raise UserError(
+                f"{table.path}, line {line}: {path[:60]!r} is not an image's path. "
+                "Give it with its extension, or remove the row."
+            )
     classes, labels = _classes(table, role["label"])
     others = [name for name in table.columns if name not in role.values()]
     bank, states = _concepts(table, columns.concepts, others, findings)
@@ -124,10 +130,9 @@ def _distinct(names: Sequence[str]) -> dict[str, str]:
 def _classes(table: Table, column: str) -> tuple[list[str], np.ndarray]:
     # "none" and "unknown" may well be classes, so only the marks of a missing value are blank.
     cells = [
-        "" if is_blank(cell) and cell.lower() not in ("none", "unknown") else cell
+        "" if is_blank(cell) and cell.lower() not in ("none", "unknown") else as_integer(cell)
         for cell in table.columns[column]
     ]
-    cells = [re.sub(r"^(\d+)[.,]0+$", r"\1", cell) for cell in cells]
     classes = _distinct(cells)
     index = {name: position for position, name in enumerate(classes)}
     return list(classes.values()), np.array([index.get(_fold(cell), NO_CLASS) for cell in cells])
@@ -140,7 +145,7 @@ def _concepts(
     if chosen is None and (column := table.first("concepts", "concept")):
         return _named_concepts(table.columns[column])
     if chosen is None:
-        columns = [name for name in others if _mostly_truths(table.columns[name])]
+        columns = [name for name in sorted(others) if _mostly_truths(table.columns[name])]
         if ignored := [table.headings[name] for name in others if name not in columns]:
             findings.notes.append(f"Not concepts, since they are not 0 or 1: {', '.join(ignored)}.")
     else:

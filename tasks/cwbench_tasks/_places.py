@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from cwbench.api import Download, ImageFiles, MissingData, UserError
-from cwbench_tasks._examples import Examples, Findings, held_out
+from cwbench_tasks._examples import Examples, Findings, held_out, nearly_all
 from cwbench_tasks._folders import composed, find, homes, images_under, subfolders
 
 TRAINING_IMAGES = 1_803_460
@@ -50,28 +50,6 @@ class Scenes:
     train: Listing | None
     val: Listing
 
-    @property
-    def full(self) -> bool:
-        counts = len(self.train[0]) if self.train else 0, len(self.val[0])
-        return is_official(self.classes) and counts == (TRAINING_IMAGES, VALIDATION_IMAGES)
-
-    @property
-    def label(self) -> str:
-        if self.full:
-            return "Places365"
-        if not self.train and is_official(self.classes) and len(self.val[0]) == VALIDATION_IMAGES:
-            return "Places365 validation set, split by cwbench"
-        count = len(self.val[0]) + (len(self.train[0]) if self.train else 0)
-        split = "" if self.train else ", split by cwbench"
-        return f"sample of {count:,} scenes in {len(self.classes)} classes{split}"
-
-    def defaults(self) -> dict[str, Any]:
-        """The published networks and the paper's schedule, where they suit these scenes."""
-        return {
-            "weights": published_weights(self.classes),
-            "budget": {"epochs": 1, "learning_rate": 0.05, "layers": "all"} if self.full else {},
-        }
-
     def split(self, findings: Findings) -> tuple[Examples, Examples]:
         def read(listing: Listing) -> Examples:
             return findings.readable(ImageFiles(listing[0]), np.array(listing[1]))
@@ -81,6 +59,24 @@ class Scenes:
             return read(self.train), val
         test = held_out(val.groups, val.labels)
         return val[~test], val[test]
+
+    def label(self, readable: int) -> str:
+        split = "" if self.train else ", split by cwbench"
+        if not self._whole(readable):
+            return f"sample of {readable:,} scenes in {len(self.classes)} classes{split}"
+        return "Places365" if self.train else f"Places365 validation set{split}"
+
+    def defaults(self, readable: int) -> dict[str, Any]:
+        """The published networks and the paper's schedule, where they suit these scenes."""
+        full = self.train and self._whole(readable)
+        return {
+            "weights": published_weights(self.classes),
+            "budget": {"epochs": 1, "learning_rate": 0.05, "layers": "all"} if full else {},
+        }
+
+    def _whole(self, readable: int) -> bool:
+        official = VALIDATION_IMAGES + (TRAINING_IMAGES if self.train else 0)
+        return is_official(self.classes) and nearly_all(readable, official)
 
 
 def is_official(classes: Sequence[str]) -> bool:

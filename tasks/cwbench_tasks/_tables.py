@@ -43,8 +43,16 @@ def number(cell: str) -> float:
     return value
 
 
+def as_integer(cell: str) -> str:
+    """A whole number saved as 2.0, 2,0 or 2e+00 becomes "2". Any other cell stays as it is."""
+    if re.fullmatch(r"\d+([.,]0+|([.,]\d+)?[eE]\+\d\d)", cell):
+        value = float(cell.replace(",", "."))
+        return f"{value:.0f}" if value.is_integer() else cell
+    return cell
+
+
 def truth(cell: str) -> bool:
-    word = re.sub(r"[.,]0+$", "", cell.lower())
+    word = as_integer(cell).lower()
     if word not in _YES | _NO:
         raise ValueError(cell)
     return word in _YES

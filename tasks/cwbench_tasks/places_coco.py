@@ -33,17 +33,19 @@ class PlacesCoco(Task):
         scenes = _places.list_scenes(root, self.validation_only)
         objects = _coco.list_objects(root, self.validation_only)
         findings = Findings()
-        crops, boxes = objects.split(findings)
+        crops, boxes, source = objects.split(findings)
+        main = scenes.split(findings)
+        readable = sum(map(len, main))
         bank = objects.val.bank
         return assemble(
-            scenes.split(findings),
+            main,
             crops,
             findings,
             self.image_size,
-            label=f"{scenes.label}; {objects.label}",
+            label=f"{scenes.label(readable)}; {source}",
             classes=scenes.classes,
             bank=bank,
             concepts=[name for name in self.concept_groups["first"] if name in bank] or bank,
             boxes=boxes,
-            **scenes.defaults(),
+            **scenes.defaults(readable),
         )

@@ -14,6 +14,7 @@ from cwbench_tasks._examples import (
     ImageSize,
     assemble,
     held_out,
+    nearly_all,
     rarest,
 )
 from cwbench_tasks._folders import find, homes
@@ -69,18 +70,20 @@ class PlacesSun(Task):
             ImageFiles(paths[row] for row in rows), present[rows], known[rows]
         )
         test = held_out(images.groups, rarest(images.labels), RARE_TEST_SHARE)
-        whole = len(paths) == _OFFICIAL_IMAGES and len(images) > 0.99 * len(rows)
+        whole = len(paths) == _OFFICIAL_IMAGES and nearly_all(len(images), len(rows))
         source = "SUN attributes" if whole else f"sample of {len(images):,} SUN images"
+        main = scenes.split(findings)
+        readable = sum(map(len, main))
         return assemble(
-            scenes.split(findings),
+            main,
             (images[~test], images[test]),
             findings,
             self.image_size,
-            label=f"{scenes.label}; {source}, split by cwbench",
+            label=f"{scenes.label(readable)}; {source}, split by cwbench",
             classes=scenes.classes,
             bank=bank,
             concepts=[name for name in self.concept_groups["weather"] if name in bank] or bank,
-            **scenes.defaults(),
+            **scenes.defaults(readable),
         )
 
 
