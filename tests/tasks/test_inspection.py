@@ -1,0 +1,49 @@
+import shutil
+
+import torch
+from typer.testing import CliRunner
+
+from cwbench.api import ClassSplit, ConceptSplit, ImageFiles, ImageTensors, Splits
+from cwbench.cli.data import app
+from cwbench.inspection import inspect
+
+
+def splits_of(train, test):
+    labels, present = torch.tensor([0, 0, 1]), torch.tensor([[True], [True], [False]])
+    known = torch.tensor([[True], [False], [True]])
+    return Splits(
+        *("toy", 8, ["a", "b", "c"], ["red"], ["red"]),
+        *(ClassSplit(train, labels), ClassSplit(test, labels)),
+        *(ConceptSplit(train, present), ConceptSplit(test, present, known=known)),
+    )
+
+
+def test_counts_and_leaks_of_images_in_memory():
+    pixels = torch.rand(6, 3, 8, 8, generator=torch.Generator().manual_seed(0))
+    clean = inspect(splits_of(ImageTensors(pixels[:3]), ImageTensors(pixels[3:])))
+    assert clean.classes == {"a": (2, 2), "b": (1, 1), "c": (0, 0)}
+    assert (clean.concepts, clean.warnings) == ({"red": (2, 1, 1)}, [])
+    leaky = inspect(splits_of(ImageTensors(pixels[:3]), ImageTensors(pixels[2:5])))
+    assert "example 2" in leaky.warnings[0]
+
+
+def test_a_plugins_unreadable_and_leaked_files_are_found(disk):
+    a, b, c = (disk.image(f"{name}.png") for name in "abc")
+    copy = shutil.copy(a, disk.root / "copy.png")
+    train, test = [a, b, disk.root / "gone.png"], [copy, c, disk.text("bad.png", "")]
+    found = inspect(splits_of(ImageFiles(train), ImageFiles(test)))
+    assert found.unreadable == [f"{train[2]}: missing", f"{test[2]}: not an image"]
+    assert found.warnings[0].startswith("1 of the class training")
+    assert str(a) in found.warnings[0]
+
+
+def test_check_prints_counts_and_warns_on_stderr(disk):
+    disk.folders("[red]a", "b", "round", "tall")
+    disk.text("b/bad.png", "")
+    options = "--data", str(disk.root), "--set", "task.classes=[red]a,b"
+    result = CliRunner().invoke(app, ["check", "folder", *options])
+    rows = [line.split() for line in result.stdout.splitlines()]
+    assert result.exit_code == 0
+    assert ["[red]a", "8", "2"] in rows
+    assert ["round", "8", "2", "0"] in rows
+    assert "b/bad.png: not an image" in result.stderr
