@@ -130,6 +130,9 @@ class Stream:
         stored = Stored(file, (len(self), *first.shape[1:]), first.dtype)
         return replace(self, source=stored, rows=np.arange(len(self)), steps=())
 
+    def already_cached(self) -> "Stream | None":
+        return self.cached("Computing") if cache.entry("activations", self.key).exists() else None
+
     def tensor(self, label: str) -> Tensor:
         """All rows on the CPU, as the caller's own copy. A large one is mapped from the cache."""
         rows = self.rows

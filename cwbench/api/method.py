@@ -1,7 +1,7 @@
 """The contract of a method: post-hoc (`Method`) or intrinsic (`IntrinsicMethod`)."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, Protocol
 
@@ -49,10 +49,11 @@ class Method(ConceptMethod):
         """The harness seeds torch, NumPy and `random` before each call."""
 
     def attribute(
-        self, train: Features, readout: Readout, gradients: Iterable[Tensor]
+        self, train: Features, readouts: Sequence[Readout], gradients: Iterable[Tensor]
     ) -> list[dict[str, list[float]]] | None:
         """Optional: the method's own account of how each class relies on the concepts.
 
+        `train` is what a joint method gets, and `readouts` what the calls of `fit` returned.
         `gradients` yields, for each class, its logit's gradients at the site, (m, d, h, w).
         Return for each class some named lists of k numbers, or of one.
         """

@@ -1,6 +1,6 @@
 """How concepts are read from the maps at a site."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Literal
 
 import torch
@@ -54,15 +54,27 @@ class Readout(nn.Module):
         projections = torch.einsum("nd...,kd->nk...", x, self.directions)
         return activation(projections, self.activation) if self.view == "cells" else projections
 
-    def heat_maps(self, maps: Tensor) -> Tensor:
-        """Each cell's evidence for each concept: (n, d, h, w) → (n, k, h, w)."""
-        n, d, h, w = maps.shape
-        if self.view == "flat" and self.directions is not None:
-            return torch.einsum("ndhw,kdhw->nkhw", maps, self.directions.view(-1, d, h, w))
-        # The score that the image would get if all its cells were like this one.
-        cells = [
-            self(maps[:, :, row, column, None, None].expand(n, d, h, w))
-            for row in range(h)
-            for column in range(w)
-        ]
-        return torch.stack(cells, 2).view(n, -1, h, w)
+
+class SideBySide(nn.Module):
+    """Readouts that were fitted one concept at a time, as one."""
+
+    def __init__(self, readouts: Sequence[Readout]) -> None:
+        super().__init__()
+        self.readouts = nn.ModuleList(readouts)
+
+    def forward(self, maps: Tensor) -> Tensor:
+        return torch.cat([readout(maps) for readout in self.readouts], 1)
+
+
+def heat_maps(readout: Callable[[Tensor], Tensor], maps: Tensor) -> Tensor:
+    """Each cell's evidence for each concept: (n, d, h, w) → (n, k, h, w)."""
+    n, d, h, w = maps.shape
+    if isinstance(readout, SideBySide):
+        return torch.cat([heat_maps(part, maps) for part in readout.readouts], 1)
+    if isinstance(readout, Readout) and readout.view == "flat" and readout.directions is not None:
+        return torch.einsum("ndhw,kdhw->nkhw", maps, readout.directions.reshape(-1, d, h, w))
+    # The score that the image would get if all its cells were like this one.
+    cells = [
+        readout(cell[..., None, None].expand(n, d, h, w)) for cell in maps.flatten(2).unbind(2)
+    ]
+    return torch.stack(cells, 2).view(n, -1, h, w)

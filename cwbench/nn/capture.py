@@ -1,7 +1,7 @@
 """Run a network only as far as one of its modules."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any, NoReturn
 
 import torch
@@ -55,8 +55,12 @@ def _stop_at(run: Run, inputs: Any, register_hook: Callable[..., Any]) -> Any:
         raise _Reached
 
     # A compiled network would not see a hook that was added after its compilation.
-    with register_hook(stop), torch.compiler.set_stance("force_eager"), suppress(_Reached):
-        run(inputs)
+    with register_hook(stop), torch.compiler.set_stance("force_eager"):
+        try:
+            run(inputs)
+        except _Reached:
+            if not seen:
+                raise  # An enclosing call has reached its own module.
     if not seen:
         raise ValueError("The forward pass never reached the layer: is it part of this network?")
     return seen[0]

@@ -1,0 +1,41 @@
+from pydantic import Field
+from torch import Tensor, nn
+
+from cwbench.api import ConceptModel, IntrinsicMethod, Layout, Trainer, TrainingData
+from cwbench.nn import Activation, activation
+
+
+class AuxLoss(IntrinsicMethod):
+    """The BatchNorm network with a concept loss on its first axes (the CW paper, section 4.3)."""
+
+    name = "aux-loss"
+
+    activation: Activation = "max-pool-mean"
+    weight: float = Field(3, gt=0)
+    """Of the concept loss, against 1 for the main loss."""
+
+    def build(self, net: nn.Module, layer: str, layout: Layout) -> ConceptModel:
+        k = len(layout.concepts)
+        return ConceptModel(net, layer, lambda maps: activation(maps[:, :k], self.activation))
+
+    def adapt(
+        self, net: nn.Module, layer: str, data: TrainingData, trainer: Trainer
+    ) -> ConceptModel:
+        model = self.build(net, layer, data.layout)
+
+        def loss(step: int) -> Tensor:
+            inputs, y, known = data.mixed_batch(step)
+            with model.frozen_statistics():
+                scores = model.scores(inputs).float()
+            return self.weight * concept_cross_entropy(scores, y, known)
+
+        trainer.train(model, loss)
+        return model
+
+
+def concept_cross_entropy(scores: Tensor, y: Tensor, known: Tensor) -> Tensor:
+    """Softmax over the k axes and a zero for "none of them", which gives the rest a target too."""
+    logits = nn.functional.pad(scores.masked_fill(~known, -1e4), (0, 1))
+    targets = nn.functional.pad(y.float(), (0, 1))
+    targets[:, -1] = ~y.any(1)
+    return nn.functional.cross_entropy(logits, targets / targets.sum(1, keepdim=True))

@@ -1,0 +1,43 @@
+from pydantic import Field
+from torch import nn
+
+from cwbench.api import ConceptModel, IntrinsicMethod, Layout, Trainer, TrainingData
+from cwbench.nn import Activation, ConceptWhitening, replace
+
+
+class Cw(IntrinsicMethod):
+    """Concept Whitening in place of a BatchNorm (Chen, Bei and Rudin 2020)."""
+
+    name = "cw"
+
+    activation: Activation = "max-pool-mean"
+    iterations: int = Field(10, gt=0)
+    """IterNorm's steps."""
+    momentum: float = Field(0.05, gt=0, le=1)
+    """Of the moving averages of μ and W."""
+    align_momentum: float = Field(0.9, ge=0, lt=1)
+    """β, of the concept gradient."""
+    align_every: int = Field(20, gt=0)
+    """Steps between alignments, unless that would give fewer than `alignments`."""
+    alignments: int = Field(20, gt=0)
+
+    def build(self, net: nn.Module, layer: str, layout: Layout) -> ConceptModel:
+        options = self.model_dump(exclude={"align_every", "alignments"})
+        return ConceptModel(net, layer, replace(net, layer, layout.concepts, **options).scores)
+
+    def adapt(
+        self, net: nn.Module, layer: str, data: TrainingData, trainer: Trainer
+    ) -> ConceptModel:
+        model = self.build(net, layer, data.layout)
+        whitening = net.get_submodule(layer)
+        assert isinstance(whitening, ConceptWhitening)
+        every = max(1, min(self.align_every, trainer.steps // self.alignments))
+
+        def align(step: int) -> None:
+            if step % every == 0:
+                names = enumerate(data.layout.concepts)
+                whitening.align(net, {name: data.concept_batch(j, step) for j, name in names})
+
+        trainer.train(model, after_step=align)
+        trainer.counts["alignments"] = int(whitening.alignments)
+        return model

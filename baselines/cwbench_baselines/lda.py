@@ -1,0 +1,31 @@
+import torch
+from torch import Tensor
+
+from cwbench.api import Features, Method, Readout
+from cwbench_baselines._linear import FOLDS, aucs, folds
+
+_SHRINKAGES = torch.tensor([0.001, 0.01, 0.03, 0.1, 0.3, 0.6, 0.9], dtype=torch.float64)
+
+
+class Lda(Method):
+    """Fisher's discriminant on pooled maps, with shrinkage chosen by cross-validation."""
+
+    name = "lda"
+
+    def fit(self, train: Features) -> Readout:
+        x, y, fold = train.x.double(), train.y, folds(train)
+        scores = x.new_zeros(len(_SHRINKAGES), *y.shape)
+        for held in (fold == number for number in range(FOLDS)):
+            directions = discriminants(x[~held], y[~held], _SHRINKAGES)
+            scores[:, held] = (x[held] - x[~held].mean(0)) @ directions
+        best = torch.stack([aucs(candidate, y).mean() for candidate in scores]).argmax()
+        return Readout(discriminants(x, y, _SHRINKAGES)[best].T)
+
+
+def discriminants(x: Tensor, y: Tensor, shrinkages: Tensor) -> Tensor:
+    """(shrinkages, d, k). The total covariance gives the same direction as the within-class one."""
+    centred = x - x.mean(0)
+    variances, basis = torch.linalg.eigh(centred.T @ centred / len(x))
+    shrunk = torch.lerp(variances, variances.mean().clamp(min=1e-12), shrinkages[:, None])
+    differences = centred.T @ y.to(x.dtype) / y.sum(0).clamp(min=1)
+    return basis @ (basis.T @ differences / shrunk[..., None])

@@ -1,0 +1,12 @@
+import torch
+
+from cwbench.api import Features, Method, Readout
+
+
+class Random(Method):
+    """A random direction for each concept: the floor."""
+
+    name = "random"
+
+    def fit(self, train: Features) -> Readout:
+        return Readout(torch.randn(len(train.concepts), train.x.shape[1]))

@@ -1,0 +1,3 @@
+from cwbench.cli import main
+
+main()

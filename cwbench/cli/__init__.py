@@ -1,0 +1,38 @@
+"""The `cwbench` command. Each subcommand imports what it needs, so that `--help` stays quick."""
+
+import signal
+import sys
+
+import typer
+
+from cwbench.cli import data
+from cwbench.cli.cache import cache
+from cwbench.cli.check import check
+from cwbench.cli.compare import compare
+from cwbench.cli.leaderboard import leaderboard
+from cwbench.cli.listing import list_
+from cwbench.cli.run import run
+from cwbench.cli.sweep import sweep
+from cwbench.console import say
+from cwbench.errors import UserError
+
+app = typer.Typer(
+    help="To find a concept in an image network, should you probe it afterwards or build it in?",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for command in (run, leaderboard, list_, check, compare, sweep, cache):
+    app.command(command.__name__.rstrip("_"))(command)
+app.add_typer(data.app, name="data")
+
+
+def main() -> None:
+    # Unwind on `kill` as on Ctrl-C, so that scratch files are removed.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        app()
+    except UserError as error:
+        say(f"Error: {error}", style="red")
+        sys.exit(2)

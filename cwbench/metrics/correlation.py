@@ -1,0 +1,54 @@
+"""Whether axes, and scores, vary independently."""
+
+import numpy as np
+
+from cwbench.api import Evidence, Measurement, Metric
+
+_AXES_KEPT = 32
+
+
+def absolute_correlation(covariance: np.ndarray) -> np.ndarray:
+    """Of the variables that vary at all: a dead channel would pass for an uncorrelated one."""
+    variances = covariance.diagonal()
+    alive = variances > 1e-12 * variances.max()
+    return abs(covariance[alive][:, alive]) / np.sqrt(np.outer(variances[alive], variances[alive]))
+
+
+def off_diagonal_mean(matrix: np.ndarray) -> float:
+    return float((matrix.sum() - matrix.trace()) / (matrix.size - len(matrix)))
+
+
+class AxisCorrelation(Metric):
+    """Mean absolute correlation between channels, over the cells of the main test images."""
+
+    name = "axis_correlation"
+    direction = "lower"
+    scope = "space"
+    default = True
+
+    def measure(self, run: Evidence) -> Measurement | None:
+        matrix = absolute_correlation(run.covariance)
+        if len(matrix) < 2:
+            return None
+        corner = matrix[:_AXES_KEPT, :_AXES_KEPT]
+        return Measurement(off_diagonal_mean(matrix), details={"matrix": corner})
+
+
+class ScoreCorrelation(Metric):
+    """Mean absolute correlation between the concepts' scores, on the concept test examples."""
+
+    name = "score_correlation"
+    direction = "lower"
+    scope = "readout"
+    bounded = True
+    default = True
+
+    def measure(self, run: Evidence) -> Measurement | None:
+        if len(run.concepts) < 2 or (np.ptp(run.scores, axis=0) == 0).any():
+            return None
+        scores = (run.scores - run.scores.mean(0)) / run.scores.std(0)
+
+        def under(weights: np.ndarray | None) -> float:
+            return off_diagonal_mean(absolute_correlation(np.cov(scores.T, aweights=weights)))
+
+        return Measurement(under(None), replicates=np.array([under(w) for w in run.weights]))

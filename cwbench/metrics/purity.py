@@ -1,0 +1,84 @@
+"""How well each concept's score tells its examples from all the others."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from cwbench.api import Evidence, Measurement, Metric
+from cwbench.statistics import weighted_auc
+
+Statistic = Callable[[np.ndarray, np.ndarray, np.ndarray], np.ndarray]
+
+
+def auc(scores: np.ndarray, labels: np.ndarray, known: np.ndarray) -> float:
+    return float(weighted_auc(scores, labels, known[None])[0])
+
+
+def concept_aucs(scores: np.ndarray, run: Evidence) -> np.ndarray:
+    return np.array(
+        [auc(*columns) for columns in zip(scores.T, run.labels.T, run.known.T, strict=True)]
+    )
+
+
+def weighted_precision(scores: np.ndarray, labels: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """(R,) average precisions under (R, n) weights."""
+    order = np.argsort(-scores)
+    positives = order[labels[order]]
+    # Tied examples pass the threshold together.
+    passed = np.searchsorted(-scores[order], -scores[positives], "right") - 1
+    hits = np.searchsorted(-scores[positives], -scores[positives], "right") - 1
+    mass = weights[:, positives]
+    called = weights[:, order].cumsum(1)[:, passed]
+    with np.errstate(invalid="ignore"):
+        return (mass * mass.cumsum(1)[:, hits] / called.clip(1e-30)).sum(1) / mass.sum(1)
+
+
+def _each_concept(statistic: Statistic, run: Evidence) -> Measurement:
+    weights = np.vstack([np.ones_like(run.weights[0]), run.weights])
+    columns = zip(run.scores.T, run.labels.T, run.known.T, strict=True)
+    values = np.stack([statistic(s, y, weights * known) for s, y, known in columns], 1)
+    return Measurement.mean_of(values[0], values[1:])
+
+
+class PurityAuc(Metric):
+    """One-vs-all test AUC of each concept's score."""
+
+    name = "purity_auc"
+    direction = "higher"
+    scope = "readout"
+    bounded = True
+    default = True
+
+    def measure(self, run: Evidence) -> Measurement:
+        return _each_concept(weighted_auc, run)
+
+
+class AveragePrecision(Metric):
+    """One-vs-all average precision of each concept's score."""
+
+    name = "average_precision"
+    direction = "higher"
+    scope = "readout"
+    bounded = True
+    default = True
+
+    def measure(self, run: Evidence) -> Measurement:
+        return _each_concept(weighted_precision, run)
+
+
+class AucMatrix(Metric):
+    """How far one concept's score is from chance on another concept's label."""
+
+    name = "auc_matrix"
+    direction = "lower"
+    scope = "readout"
+    default = True
+
+    def measure(self, run: Evidence) -> Measurement | None:
+        k = len(run.concepts)
+        if k < 2:
+            return None
+        matrix = np.array([concept_aucs(np.tile(score[:, None], k), run) for score in run.scores.T])
+        spill = abs(matrix - 0.5)[~np.eye(k, dtype=bool)].reshape(k, -1).mean(1)
+        return replace(Measurement.mean_of(spill), details={"matrix": matrix})

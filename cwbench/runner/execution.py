@@ -1,0 +1,88 @@
+"""Carries out a plan, one method after another."""
+
+import platform
+import sys
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from importlib.metadata import version
+
+from cwbench.api import IntrinsicMethod
+from cwbench.records import Record, record_path, write_record
+from cwbench.runner.checkpoint import save_checkpoint
+from cwbench.runner.fitting import Fitter
+from cwbench.runner.planning import Job, Plan
+from cwbench.runner.scoring import measure
+from cwbench.training import devices
+
+_LIBRARIES = ("cwbench", "torch", "torchvision", "numpy", "scikit-learn", "pillow")
+
+
+@dataclass(frozen=True)
+class Outcome:
+    name: str
+    record: Record | None = None
+    reused: bool = False
+    error: Exception | None = None
+
+
+def execute(plan: Plan) -> Iterator[Outcome]:
+    """A method that fails does not stop the others."""
+    devices.prepare(plan.bench.device)
+    fitter = Fitter(plan.bench)
+    for job in plan.jobs:
+        if devices.from_first(job.finished):
+            yield Outcome(job.name, job.record, reused=True)
+            continue
+        try:
+            outcome = _run(job, plan, fitter)
+        except Exception as error:
+            if devices.world_size() > 1:
+                raise  # The other processes would wait for this one for ever.
+            outcome = Outcome(job.name, error=error)
+        yield outcome
+
+
+def _run(job: Job, plan: Plan, fitter: Fitter) -> Outcome:
+    started, bench, record = time.monotonic(), plan.bench, job.record
+    fitted = fitter.fit(job.method, record.seed)
+    scores, failed = measure(fitted, list(job.metrics.values()))
+    for source, metric in job.metrics.items():
+        record.metrics.pop(metric.name, None)
+        if metric.name not in failed:
+            record.hashes.metrics[metric.name] = source
+    record.metrics |= scores
+    record.oracle = fitted.oracle
+    record.counts = {
+        "main_train": len(bench.examples.main_train.rows),
+        "main_test": len(bench.examples.main_test.rows),
+        "concept_train": len(bench.examples.concept_train.rows),
+        "concept_test": len(bench.examples.concept_test.rows),
+        "skipped_files": len(bench.splits.skipped),
+        **fitted.space.counts,
+    }
+    record.notes = list(bench.splits.notes)
+    record.versions = {"python": platform.python_version()} | {n: version(n) for n in _LIBRARIES}
+    record.hardware = devices.describe(bench.device)
+    record.seconds = round((record.seconds or 0) + time.monotonic() - started, 1)
+    record.peak_memory_mb = _peak_memory_mb()
+    record.finished = datetime.now(UTC)
+    if devices.rank() == 0:
+        results = plan.request.results
+        if isinstance(job.method, IntrinsicMethod):
+            path = record_path(results, record.task, record.method, record.run_id)
+            save_checkpoint(path.with_suffix(".safetensors"), bench, fitted.model, record)
+        write_record(record, results)
+    error = RuntimeError(f"These metrics failed: {', '.join(failed)}.") if failed else None
+    return Outcome(job.name, record, error=error)
+
+
+def _peak_memory_mb() -> float | None:
+    """The process's peak resident memory so far."""
+    if sys.platform == "win32":
+        return None
+    import resource
+
+    unit = 1 if sys.platform == "darwin" else 1024
+    return round(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e6)

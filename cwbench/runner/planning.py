@@ -1,0 +1,236 @@
+"""Turns a request into jobs. Every mistake is found here, before the long work."""
+
+import copy
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from cwbench import cache
+from cwbench.api import ConceptMethod, IntrinsicMethod, Metric, Task
+from cwbench.backbones import from_module, load_backbone, resolve_layer
+from cwbench.console import say, warn
+from cwbench.downloads import load_splits
+from cwbench.errors import UserError, unknown
+from cwbench.files import digest
+from cwbench.folders import cache_folder
+from cwbench.records import Hashes, Record, Setup, read_record, record_path
+from cwbench.registry import METHODS, METRICS, TASKS
+from cwbench.request import Request
+from cwbench.runner.contract import checked_model
+from cwbench.runner.examples import choose_concepts, choose_examples
+from cwbench.runner.workbench import RECIPE, Workbench
+from cwbench.settings import configure, under
+from cwbench.sources import source_digest
+from cwbench.training.budget import Budget
+from cwbench.training.devices import resolve_device
+
+_SKIPPED_NAMED = 20
+
+
+@dataclass
+class Job:
+    method: ConceptMethod
+    record: Record
+    """What is known so far: no metrics yet, or those of an earlier run."""
+    metrics: dict[str, Metric]
+    """Those still to be measured, by the hash of their source."""
+
+    @property
+    def name(self) -> str:
+        return self.method.name
+
+    @property
+    def finished(self) -> bool:
+        return not self.metrics
+
+
+@dataclass
+class Plan:
+    request: Request
+    bench: Workbench
+    jobs: list[Job]
+
+
+def plan(
+    request: Request,
+    task: Task | None = None,
+    net: nn.Module | None = None,
+    classes: Sequence[type[ConceptMethod]] = (),
+) -> Plan:
+    """A task, a network and method classes may be given as objects, in place of their names."""
+    device = resolve_device(request.device)
+    task = task or configure(TASKS.load(request.task), under("task", request.settings))
+    named = [METHODS.load(name) for name in request.methods if name != "all"] + list(classes)
+    others = METHODS.available() if "all" in request.methods else []
+    methods = _configured(list(dict.fromkeys(named + others)), request)
+    configure(Budget, under("train", request.settings))
+    metrics = _metrics(request.metrics, task)
+    _check_folders(request)
+
+    splits = load_splits(task, request.data)
+    for note in splits.notes:
+        say(note)
+    for skipped in splits.skipped[:_SKIPPED_NAMED]:
+        warn(f"Skipped {skipped}")
+    if len(splits.skipped) > _SKIPPED_NAMED:
+        warn(f"{len(splits.skipped)} files were skipped in all. `cwbench data check` names them.")
+    concepts = choose_concepts(request.concepts, splits, task.concept_groups)
+    given = under("train", request.settings)
+    # The user's epochs must win over a task's default number of steps.
+    defaults = {**splits.budget, **({"steps": None} if "epochs" in given else {})}
+    budget = configure(Budget, defaults | given)
+    examples = choose_examples(splits, concepts, budget.examples, request.validation)
+
+    if net is None:
+        name = request.backbone or task.backbone
+        weights = request.weights or splits.weights.get(name.lower())
+        backbone = load_backbone(name, weights, len(splits.classes))
+    else:
+        backbone = from_module(net, len(splits.classes))
+    default_layer = (
+        task.layer if request.backbone in (None, task.backbone) and net is None else None
+    )
+    layer, number = resolve_layer(backbone, request.layer or default_layer)
+    budget = budget.for_images(len(examples.main_train.rows))
+    balanced = "balanced_accuracy" in task.main_metrics
+    bench = Workbench(
+        splits,
+        examples,
+        backbone,
+        layer,
+        budget,
+        request.protocol,
+        balanced,
+        device,
+        request.batch_size,
+    )
+    if len(concepts) > bench.layout.channels:
+        raise UserError(
+            f"There are more concepts ({len(concepts)}) than {layer} has channels "
+            f"({bench.layout.channels}). Choose fewer, or a wider layer."
+        )
+
+    setup = Setup(
+        data=splits.label,
+        split="validation" if request.validation else "test",
+        image_size=bench.image_size,
+        backbone=Path(backbone.name).name,
+        weights=backbone.weights,
+        layer=layer,
+        layer_number=number,
+        concepts=concepts,
+        budget=budget.model_dump(exclude={"epochs", "pretraining"}),
+        task_settings=task.model_dump(mode="json"),
+    )
+    jobs = []
+    for method in methods:
+        try:
+            _check_fit(method, bench)
+        except UserError as error:
+            if type(method) in named:
+                raise
+            warn(f"{error} It is left out.")
+        else:
+            jobs.append(_job(method, metrics, task.name, setup, bench, request))
+    return Plan(request, bench, jobs)
+
+
+def _configured(classes: Sequence[type[ConceptMethod]], request: Request) -> list[ConceptMethod]:
+    """A bare key goes to each method that has it; `METHOD.key` to that method alone."""
+    if not classes:
+        raise UserError("No method was named. `cwbench list` shows them.")
+    owners = ["train", "task", *(method.name for method in classes)]
+    for key, value in request.settings.items():
+        if not any(under(owner, {key: value}) for owner in ["", *owners]):
+            raise unknown("prefix of a setting", key.rpartition(".")[0], owners)
+    bare = under("", request.settings)
+    fields = [key for method in classes for key in method.model_fields]
+    for key in bare.keys() - set(fields):
+        budget = [f"train.{key}" for key in Budget.model_fields]
+        raise unknown("setting", key, [*fields, *budget], "`cwbench list settings` shows them.")
+    return [
+        configure(
+            method,
+            _defaults(method, request)
+            | {key: value for key, value in bare.items() if key in method.model_fields}
+            | under(method.name, request.settings),
+        )
+        for method in classes
+    ]
+
+
+def _defaults(method: type[ConceptMethod], request: Request) -> dict[str, Any]:
+    return dict(method.paper_settings) if request.protocol == "paper" else {}
+
+
+def _metrics(asked: Sequence[str], task: Task) -> dict[str, Metric]:
+    chosen = [metric for metric in METRICS.available() if metric.default or "all" in asked]
+    chosen += [METRICS.load(name) for name in [*task.main_metrics, *asked] if name != "all"]
+    return {source_digest(metric): metric() for metric in dict.fromkeys(chosen)}
+
+
+def _check_folders(request: Request) -> None:
+    cache.limit()
+    for folder, option in ((request.results, "--results"), (cache_folder(), "CWBENCH_CACHE")):
+        existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+        if not (existing.is_dir() and os.access(existing, os.W_OK)):
+            raise UserError(f"Cannot write to the folder {folder}. Choose another with {option}.")
+
+
+def _check_fit(method: ConceptMethod, bench: Workbench) -> None:
+    if isinstance(method, IntrinsicMethod):
+        try:
+            model = method.build(copy.deepcopy(bench.halves[1]), bench.layer, bench.layout)
+        except ValueError as error:
+            raise UserError(f"{method.name} cannot go at this layer: {error}") from error
+        except Exception:
+            return  # A bug in one plugin is reported when its turn comes, and stops no other.
+        checked_model(method, model)
+
+
+def _job(
+    method: ConceptMethod,
+    metrics: Mapping[str, Metric],
+    task: str,
+    setup: Setup,
+    bench: Workbench,
+    request: Request,
+) -> Job:
+    kind, settings = type(method), method.model_dump(mode="json")
+    defaults = {key: field.default for key, field in kind.model_fields.items()}
+    defaults |= _defaults(kind, request)
+    hashes = Hashes(
+        data=bench.examples.digest, weights=bench.weights_digest, method=source_digest(kind)
+    )
+    record = Record(
+        schema_version=1,
+        task=task,
+        method=method.name,
+        protocol=request.protocol,
+        seed=request.seed,
+        metrics={},
+        origin=METHODS.origin(kind),
+        family="intrinsic" if isinstance(method, IntrinsicMethod) else "post-hoc",
+        settings=settings,
+        changed_settings=[key for key in settings if getattr(method, key) != defaults[key]],
+        setup=setup,
+        hashes=hashes,
+    )
+    record.run_id = digest(
+        RECIPE,
+        record.conditions(),
+        setup.concepts,
+        request.seed,
+        method.name,
+        hashes.method,
+        settings,
+    )
+    with suppress(UserError):
+        record = read_record(record_path(request.results, task, method.name, record.run_id))
+    done = record.hashes.metrics.values()
+    return Job(method, record, {key: metric for key, metric in metrics.items() if key not in done})

@@ -1,0 +1,93 @@
+"""A quick trial of a plugin, through the same code as a real run."""
+
+import contextlib
+import os
+import tempfile
+import traceback
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from unittest.mock import patch
+
+import numpy as np
+import torch
+
+from cwbench.api import IntrinsicMethod
+from cwbench.errors import UserError
+from cwbench.records import Protocol
+from cwbench.request import Request
+from cwbench.runner.fitting import Fitted, Fitter
+from cwbench.runner.planning import plan
+
+_TINY = {"task.images": 240, "task.pretraining": 10, "train.steps": 10, "train.batch_size": 16}
+
+
+def trial(method: str, settings: Mapping[str, str]) -> Iterator[str]:
+    """Yield each check that passes; raise `UserError` at the first that does not."""
+
+    def fit(protocol: Protocol = "fair") -> Fitted:
+        request = Request(
+            task="shapes",
+            methods=[method],
+            protocol=protocol,
+            settings={**_TINY, **settings},
+            device="cpu",
+            results=Path(tempfile.gettempdir()),
+        )
+        planned = plan(request)
+        return Fitter(planned.bench).fit(planned.jobs[0].method, seed=0)
+
+    with _scratch_cache(method):
+        first = fit()
+        scores, _ = first.test()
+        yield "fits, and gives finite scores of shape (n, k)"
+        if (np.ptp(scores, axis=0) == 0).any():
+            raise UserError(f"{method}: a concept's score never varies. Is its direction zero?")
+        with torch.no_grad():
+            alone = first.model.scores(next(first.inputs("concepts", [0]))).numpy()
+        if not np.allclose(alone[0], scores[0], atol=1e-3 * abs(scores).max()):
+            raise UserError(
+                f"{method}: an image's score depends on the rest of its batch. Compute any "
+                "statistics in fit, not in the readout."
+            )
+        yield "scores each image on its own"
+        if isinstance(first.method, IntrinsicMethod):
+            _require_same(
+                method, scores, fit(), "after a reload. Keep all state in the model's modules"
+            )
+            yield "scores the same after reloading"
+        else:
+            fit("paper").test()
+            yield "fits under the paper protocol, one concept at a time"
+    with _scratch_cache(method):
+        advice = "for the same seed. Draw from torch, numpy.random or random, which are seeded"
+        _require_same(method, scores, fit(), advice)
+        yield "is deterministic"
+
+
+def _require_same(method: str, scores: np.ndarray, again: Fitted, otherwise: str) -> None:
+    if not np.allclose(scores, again.test()[0], rtol=0, atol=1e-6 * abs(scores).max()):
+        raise UserError(f"{method}: the scores differ {otherwise}.")
+
+
+@contextlib.contextmanager
+def _scratch_cache(method: str) -> Iterator[None]:
+    """Nothing is reused or kept, and a crash is reported at the plugin's own line."""
+    with tempfile.TemporaryDirectory() as folder, patch.dict(os.environ, CWBENCH_CACHE=folder):
+        try:
+            yield
+        except UserError:
+            raise
+        except Exception as error:
+            frames = traceback.extract_tb(error.__traceback__)
+            # The first frame outside the harness is the plugin's.
+            harness = (
+                Path(__file__).parents[1],
+                Path(torch.__file__).parent,
+                Path(contextlib.__file__),
+            )
+            foreign = (f for f in frames if not any(map(Path(f.filename).is_relative_to, harness)))
+            frame = next(foreign, frames[-1])
+            raise UserError(
+                f"{method} raised {type(error).__name__}: {error}\n"
+                f"at {frame.filename}:{frame.lineno}: {frame.line}"
+            ) from error

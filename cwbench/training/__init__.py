@@ -1,0 +1,1 @@
+"""The training that every method gets alike."""

@@ -1,0 +1,34 @@
+"""What a method may spend. Runs with different budgets are not ranked together."""
+
+import math
+from typing import ClassVar, Literal
+
+from pydantic import Field
+
+from cwbench.api import Plugin
+
+_FEWEST_STEPS = 100
+
+
+class Budget(Plugin):
+    """Set with `--set train.key=value`."""
+
+    name: ClassVar[str] = "train"
+
+    epochs: float = Field(1, gt=0)
+    """Passes over the main training images, though never fewer than 100 steps."""
+    steps: int | None = Field(None, gt=0)
+    """Overrides `epochs`."""
+    batch_size: int = Field(64, ge=2)
+    learning_rate: float = Field(0.02, gt=0)
+    """The peak of SGD's cosine schedule."""
+    layers: Literal["from-site", "all"] = "from-site"
+    """`from-site` trains the site's block and all after it. The rest is run once and cached."""
+    examples: int = Field(500, ge=5)
+    """The most training examples kept for each concept in the bank."""
+    pretraining: int = Field(600, gt=0)
+    """Steps that a network without pretrained weights gets first."""
+
+    def for_images(self, images: int) -> "Budget":
+        steps = max(_FEWEST_STEPS, math.ceil(self.epochs * images / self.batch_size))
+        return self.model_copy(update={"steps": self.steps or steps})

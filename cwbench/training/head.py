@@ -1,0 +1,54 @@
+"""A linear head for weights that were trained on other classes."""
+
+import warnings
+
+import numpy as np
+import torch
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import log_loss
+from torch import nn
+
+from cwbench.training.trainer import Objective
+
+_MOST_IMAGES = 50_000
+_STRENGTHS = np.logspace(-3.5, 0.5, 9)
+
+
+def fit_head(net: nn.Module, head: nn.Linear, objective: Objective) -> None:
+    """Multinomial logistic regression on `head`'s inputs, regularised as a held-out fifth says."""
+    random = np.random.default_rng(0)
+    rows = np.sort(random.permutation(len(objective.labels))[:_MOST_IMAGES])
+    seen: list[torch.Tensor] = []
+    with head.register_forward_pre_hook(lambda _, args: seen.append(args[0].cpu())):
+        for _ in objective.inputs.take(rows).through(net, "logits").batches("Fitting the head"):
+            pass
+    x, y = torch.cat(seen).numpy(), objective.labels[rows].numpy()
+    mean, scale = x.mean(0), x.std(0).mean() or 1
+    x = (x - mean) / scale
+    weights = np.ones(len(y)) if (w := objective.class_weights) is None else w.numpy()[y]
+    held_out = random.random(len(y)) < 0.2
+    held_out[np.unique(y, return_index=True)[1]] = False
+
+    model, best, lowest = LogisticRegression(warm_start=True), 1.0, np.inf
+    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+        for c in _STRENGTHS if held_out.any() else ():
+            model.set_params(C=c).fit(x[~held_out], y[~held_out], weights[~held_out])
+            guessed = model.predict_proba(x[held_out])
+            loss = log_loss(
+                y[held_out], guessed, sample_weight=weights[held_out], labels=np.unique(y)
+            )
+            if loss > lowest:
+                break
+            best, lowest = c, loss
+        model.set_params(C=best).fit(x, y, weights)
+
+    weight, bias = model.coef_ / scale, model.intercept_ - model.coef_ @ mean / scale
+    if len(model.classes_) == 2:
+        weight, bias = np.concatenate([-weight, weight]) / 2, np.concatenate([-bias, bias]) / 2
+    with torch.no_grad():
+        head.weight[model.classes_] = torch.from_numpy(weight).to(head.weight)
+        if head.bias is not None:
+            # A class without training images is never predicted.
+            head.bias.fill_(float(bias.min()) - 20)
+            head.bias[model.classes_] = torch.from_numpy(bias).to(head.bias)

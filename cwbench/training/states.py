@@ -1,0 +1,42 @@
+"""Trained and half-trained networks in the cache. Only the first process touches them."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from cwbench import cache
+from cwbench.training.devices import from_first, rank
+
+
+class Slot:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def load(self) -> dict[str, Any] | None:
+        state = None
+        if rank() == 0 and self.path.exists():
+            self.path.touch()
+            state = torch.load(self.path, map_location="cpu", weights_only=True)
+        return from_first(state)
+
+    def save(self, weights: dict[str, Any], **rest: Any) -> None:
+        if rank() == 0:
+            # Twice, for the optimiser's momentum.
+            size = 2 * sum(tensor.nbytes for tensor in weights.values())
+            with cache.writing(self.path, size) as scratch:
+                torch.save({"weights": weights, **rest}, scratch)
+
+    def clear(self) -> None:
+        if rank() == 0:
+            self.path.unlink(missing_ok=True)
+
+
+@contextmanager
+def claim(key: str) -> Iterator[Slot]:
+    """Another run that wants the same network waits here, and then finds it trained."""
+    path = cache.entry("networks", f"{key}.pt")
+    with cache.lock(path) if rank() == 0 else nullcontext():
+        yield Slot(path)

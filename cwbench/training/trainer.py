@@ -1,0 +1,137 @@
+"""SGD on the main objective: the same batches for every method, and resumable."""
+
+import math
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from itertools import count, islice
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from cwbench.activations import Stream
+from cwbench.console import say, track
+from cwbench.errors import UserError
+from cwbench.training.budget import Budget
+from cwbench.training.devices import from_first, own_share, seed_everything, world_size
+from cwbench.training.states import claim
+
+CHECKPOINT_SECONDS = 60.0
+_MOMENTUM, _WEIGHT_DECAY, _WARM_UP_SHARE = 0.9, 1e-4, 0.05
+
+
+@dataclass(frozen=True)
+class Objective:
+    """The main training data."""
+
+    inputs: Stream
+    labels: Tensor
+    class_weights: Tensor | None = None
+
+
+class _Loss(nn.Module):
+    """All of a step's loss in one forward call, as DistributedDataParallel needs."""
+
+    def __init__(self, model: nn.Module, extra: Callable[[int], Tensor] | None) -> None:
+        super().__init__()
+        self.model, self.extra = model, extra
+
+    def forward(self, inputs: Tensor, labels: Tensor, weights: Tensor | None, step: int) -> Tensor:
+        loss = nn.functional.cross_entropy(self.model(inputs).float(), labels, weights)
+        return loss if self.extra is None else loss + self.extra(step)
+
+
+@dataclass
+class BudgetTrainer:
+    """The harness's `cwbench.api.Trainer`. `key` names the run, so that it can be resumed."""
+
+    objective: Objective
+    budget: Budget
+    seed: int
+    key: str
+    label: str
+    counts: dict[str, int] = field(default_factory=dict)
+
+    @property
+    def steps(self) -> int:
+        assert self.budget.steps is not None
+        return self.budget.steps
+
+    def train(
+        self,
+        model: nn.Module,
+        loss: Callable[[int], Tensor] | None = None,
+        after_step: Callable[[int], None] | None = None,
+    ) -> None:
+        if "steps" in self.counts:
+            raise UserError("The training budget is spent: call trainer.train() only once.")
+        device = self.objective.inputs.device
+        model.to(device).train()
+        total_loss = _across_processes(_Loss(model, loss), device)
+        optimiser = torch.optim.SGD(model.parameters(), 0, _MOMENTUM, weight_decay=_WEIGHT_DECAY)
+        weights = self.objective.class_weights
+        weights = None if weights is None else weights.to(device)
+        mixed = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+        with claim(f"{self.key}-unfinished") as slot:
+            done = 0
+            if saved := slot.load():
+                model.load_state_dict(saved["weights"])
+                optimiser.load_state_dict(saved["optimiser"])
+                done = saved["step"]
+                say(f"{self.label}: resuming after step {done} of {self.steps}.")
+            saved_at = time.monotonic()
+            for step, inputs, labels in track(self._batches(done), self.label, self.steps - done):
+                seed_everything(self.seed, step)
+                optimiser.param_groups[0]["lr"] = self._learning_rate(step)
+                optimiser.zero_grad()
+                with torch.autocast(device.type, torch.bfloat16, enabled=mixed):
+                    value = total_loss(inputs, labels.to(device, non_blocking=True), weights, step)
+                value.backward()
+                optimiser.step()
+                if after_step is not None:
+                    after_step(step)
+                if time.monotonic() - saved_at >= CHECKPOINT_SECONDS:
+                    _check_finite(model)
+                    slot.save(model.state_dict(), optimiser=optimiser.state_dict(), step=step)
+                    saved_at = time.monotonic()
+            slot.clear()
+        _check_finite(model)
+        if world_size() > 1:
+            # A CPU's BatchNorm statistics differ between the processes.
+            model.load_state_dict(from_first({k: v.cpu() for k, v in model.state_dict().items()}))
+        seed_everything(self.seed, self.steps + 1)
+        model.eval().zero_grad()
+        self.counts["steps"] = self.steps
+
+    def _learning_rate(self, step: int) -> float:
+        warm_up = min(1, step / (_WARM_UP_SHARE * self.steps))
+        decay = (1 + math.cos(math.pi * (step - 1) / self.steps)) / 2
+        return self.budget.learning_rate * warm_up * decay
+
+    def _batches(self, done: int) -> Iterator[tuple[int, Tensor, Tensor]]:
+        inputs = self.objective.inputs.load(self._rows(done))
+        labels = (self.objective.labels[rows] for rows in self._rows(done))
+        return zip(count(done + 1), inputs, labels)
+
+    def _rows(self, done: int) -> Iterator[np.ndarray]:
+        images = len(self.objective.labels)
+        size = min(self.budget.batch_size, images)
+        epochs = (np.random.default_rng([self.seed, n]).permutation(images) for n in count())
+        starts = range(0, images - size + 1, size)
+        batches = (order[start : start + size] for order in epochs for start in starts)
+        return map(own_share, islice(batches, done, self.steps))
+
+
+def _across_processes(loss: nn.Module, device: torch.device) -> nn.Module:
+    if world_size() == 1:
+        return loss
+    if device.type == "cuda":
+        loss = nn.SyncBatchNorm.convert_sync_batchnorm(loss)
+    return DistributedDataParallel(loss, broadcast_buffers=False, find_unused_parameters=True)
+
+
+def _check_finite(model: nn.Module) -> None:
+    if not all(parameter.isfinite().all() for parameter in model.parameters()):
+        raise UserError("Training diverged. Lower it with --set train.learning_rate=RATE.")
