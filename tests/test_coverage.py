@@ -1,6 +1,6 @@
 """Do the 95% intervals cover the truth 95% of the time?
 
-`python tests/test_coverage.py 1000` prints the table of docs/leaderboard.md.
+`python tests/test_coverage.py 1000` prints the figures of docs/leaderboard.md.
 """
 
 import sys
@@ -77,7 +77,7 @@ def test_intervals_cover_about_95_percent(seed_noise, seeds):
 
 
 if __name__ == "__main__":
-    for seed_noise in (0, 0.1, 0.3):
+    for seed_noise in (0, 0.1, 0.3):  # In AUC, about 0, 0.013 and 0.04.
         covered = coverage(int(sys.argv[1]), seed_noise)
         for quantity in ("value", "difference"):
             for seeds in (1, 2, 3):

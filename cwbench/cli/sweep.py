@@ -40,8 +40,6 @@ def sweep(
     if slurm and device != "auto":
         raise UserError("Slurm hands out the devices. Leave out --device, and set gpus_per_node.")
     devices = local.devices(device)
-    for name in devices if requests and device != "auto" else ():
-        survey(requests[0].model_copy(update={"device": name}))
     surveys = [survey(request) for request in track(requests, "Checking", len(requests))]
     finished = Counter(done for runs in surveys for done in runs.values())
     pending = [r for r, runs in zip(requests, surveys, strict=True) if not all(runs.values())]

@@ -60,6 +60,7 @@ def _identity(board: Board, entry: Entry) -> Flat:
         "task": record.task,
         "protocol": record.protocol,
         "label": entry.label,
+        "origin": record.origin,
         "family": record.family,
         "oracle": record.oracle,
         "table": board.heading,

@@ -137,7 +137,8 @@ def mixed_sources(records: list[Record]) -> list[str]:
     """A note for each method and metric whose code differs between `records`."""
     sources: dict[str, set[str]] = {}
     for record in records:
-        for name, source in {record.method: record.hashes.method, **record.hashes.metrics}.items():
+        method = f"{record.method} ({record.origin})" if record.origin else record.method
+        for name, source in {method: record.hashes.method, **record.hashes.metrics}.items():
             if source:
                 sources.setdefault(name, set()).add(source)
     return [
@@ -156,9 +157,9 @@ def partition(items: Iterable[T], key: Callable[[T], object]) -> list[list[T]]:
 
 
 def _board(heading: str, by_age: list[Record]) -> Board:
-    source = {record.method: record.hashes.method for record in by_age}
-    current = [record for record in by_age if record.hashes.method == source[record.method]]
-    stale = [record for record in by_age if record.hashes.method != source[record.method]]
+    source = {(r.method, r.origin): r.hashes.method for r in by_age}
+    current = [r for r in by_age if r.hashes.method == source[r.method, r.origin]]
+    stale = [r for r in by_age if r.hashes.method != source[r.method, r.origin]]
     notes = [
         f"Runs of {runs[0].method} from an older source are left out: {len(runs)}."
         for runs in partition(stale, lambda record: record.method)
@@ -169,7 +170,7 @@ def _board(heading: str, by_age: list[Record]) -> Board:
 
 
 def _entry_key(record: Record) -> str:
-    return digest(record.method, record.settings, record.oracle)
+    return digest(record.method, record.origin, record.settings, record.oracle)
 
 
 def _conditions_key(record: Record, omit: str = "") -> str:

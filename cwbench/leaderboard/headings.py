@@ -21,11 +21,17 @@ def headings(records: Sequence[Record], omit: str = "") -> list[str]:
 
 def labels(records: Sequence[Record]) -> list[str]:
     """A label for each row of a table, given one record of each."""
-    plain = [_label(record, record.changed_settings) for record in records]
+    namesakes = {
+        a.method for a in records for b in records if a.method == b.method and a.origin != b.origin
+    }
+    origins = [r.origin if r.method in namesakes else "" for r in records]
+    plain = [
+        _label(r, r.changed_settings, origin) for r, origin in zip(records, origins, strict=True)
+    ]
     differing = _differing(plain, [record.settings for record in records])
     return [
-        _label(record, [*record.changed_settings, *keys])
-        for record, keys in zip(records, differing, strict=True)
+        _label(record, [*record.changed_settings, *keys], origin)
+        for record, keys, origin in zip(records, differing, origins, strict=True)
     ]
 
 
@@ -61,8 +67,9 @@ def _details(record: Record) -> dict[str, Any]:
     )
 
 
-def _label(record: Record, keys: Sequence[str]) -> str:
-    marks = [f"{key}={record.settings.get(key)}" for key in sorted(set(keys))]
+def _label(record: Record, keys: Sequence[str], origin: str) -> str:
+    marks = [origin] if origin else []
+    marks += [f"{key}={record.settings.get(key)}" for key in sorted(set(keys))]
     marks += ["oracle"] * record.oracle
     return f"{record.method} ({', '.join(marks)})" if marks else record.method
 

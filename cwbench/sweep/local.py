@@ -11,6 +11,7 @@ import torch
 
 from cwbench.request import Request
 from cwbench.sweep.work import Result, failed, work
+from cwbench.training.devices import resolve_device
 
 
 def devices(names: str) -> list[str]:
@@ -18,6 +19,8 @@ def devices(names: str) -> list[str]:
     listed = [name.strip() for name in names.lower().split(",") if name.strip()] or ["auto"]
     if listed in (["auto"], ["cuda"]) and torch.cuda.device_count() > 1:
         return [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    for name in listed:
+        resolve_device(name)
     return listed
 
 

@@ -21,7 +21,9 @@ class Result:
 def survey(request: Request) -> dict[str, bool]:
     """Whether each method's run is finished. A mistake in the request raises `UserError`."""
     try:
-        return {job.name: job.finished for job in runner.plan(request).jobs}
+        # Run ids do not depend on the device, and the GPUs are the workers'.
+        plan = runner.plan(request.model_copy(update={"device": "cpu"}))
+        return {job.name: job.finished for job in plan.jobs}
     except UserError as error:
         raise UserError(f"{error} (In the job: {describe(request)}.)") from None
 

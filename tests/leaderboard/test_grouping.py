@@ -59,6 +59,14 @@ def test_only_the_newest_source_of_a_method_counts(record):
     assert table.notes == ["Runs of cw from an older source are left out: 2."]
 
 
+def test_a_users_method_does_not_replace_its_namesake(record):
+    mine = record("probe", day=1, origin="mine.py", hashes={"method": "mine"})
+    table = only_table(
+        [record("probe", hashes={"method": "ours"}), mine, record("b", origin="b.py")]
+    )
+    assert set(column(table, "top1")) == {"probe", "probe (mine.py)", "b"} and not table.notes
+
+
 def test_a_metric_from_two_sources_is_pointed_out(record):
     table = only_table([record(name, hashes={"metrics": {"top1": name}}) for name in "ab"])
     assert table.notes == ["The source of top1 differs between these runs."]

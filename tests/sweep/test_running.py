@@ -1,0 +1,155 @@
+"""Sweeps of the real runner, on a tiny `shapes`."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import submitit
+import typer
+from submitit.core.submission import process_job
+from submitit.slurm.test_slurm import mocked_slurm
+from typer.testing import CliRunner
+
+from cwbench.cli.sweep import sweep
+from cwbench.errors import UserError
+from cwbench.records import read_record
+from cwbench.sweep import local, slurm
+
+SWEEP = """
+version = 1
+task = "shapes"
+set = {{ "task.images" = 400, "task.pretraining" = 20, "train.steps" = 20 }}
+[[grid]]
+methods = {methods}
+seeds = {seeds}
+"""
+PLUGIN = """
+import os
+from cwbench.api import Method
+
+class Raises(Method):
+    name = "raises"
+    def fit(self, train):
+        raise RuntimeError("no [luck]")
+
+class Dies(Method):
+    name = "dies"
+    def fit(self, train):
+        os._exit(9)
+"""
+
+
+@pytest.fixture
+def write(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("mine.py").write_text(PLUGIN)
+
+    def write(methods=("mean-difference", "random"), seeds=(0, 1), more=""):
+        Path("sweep.toml").write_text(SWEEP.format(methods=list(methods), seeds=list(seeds)) + more)
+
+    return write
+
+
+def run(*options):
+    app = typer.Typer()
+    app.command()(sweep)
+    return CliRunner().invoke(app, ["sweep.toml", *options], catch_exceptions=False)
+
+
+def records(folder="results"):
+    found = map(read_record, Path(folder).rglob("*.json"))
+    return sorted(found, key=lambda record: (record.method, record.seed))
+
+
+def test_a_sweep_plans_runs_by_shard_and_skips_what_is_finished(write):
+    write()
+    assert "Jobs: 2. Runs: 4 to do, 0 finished." in run("--dry-run").stdout
+    assert not Path("results").exists()
+    assert run("--shard", "1/2").stdout == "2 ran, 0 reused, 0 failed.\n"
+    assert run("--shard", "1/2").stdout == "0 ran, 2 reused, 0 failed.\n"
+    assert run("--dry-run").stdout.count("(finished)") == 2
+    assert run().stdout == "2 ran, 2 reused, 0 failed.\n"
+    assert [record.seed for record in records()] == [0, 1, 0, 1]
+
+
+def test_failures_are_passed_and_listed(write):
+    write(["./mine.py:Raises", "random"])
+    result = run()
+    summary, *failures = result.stdout.splitlines()
+    assert result.exit_code == 1 and summary == "2 ran, 0 reused, 2 failed."
+    for seed, line in zip((0, 1), failures, strict=True):
+        assert "raises" in line and f"seed {seed}" in line and "no [luck]" in line
+
+
+def test_a_mistake_in_the_last_job_stops_the_sweep_before_the_first(write):
+    write(seeds=[0], more='[[grid]]\nmethods = "randon"\nseeds = 5')
+    with pytest.raises(UserError, match=r"Did you mean random.*seed 5"):
+        run()
+    assert not Path("results").exists()
+
+
+def test_every_gpu_gets_a_job(monkeypatch):
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 3)
+    monkeypatch.setattr("torch.cuda.is_available", lambda: True)
+    assert local.devices("auto") == ["cuda:0", "cuda:1", "cuda:2"]
+    assert local.devices("cuda:0, cuda:2") == ["cuda:0", "cuda:2"]
+    with pytest.raises(UserError, match="cuda:3"):
+        local.devices("cuda:0,cuda:3")
+    assert local.devices("cpu") == ["cpu"]
+
+
+def test_a_worker_that_dies_fails_its_own_job_only(write):
+    write(["./mine.py:Dies"], [0], '[[grid]]\nmethods = "random"\nseeds = 1')
+    result = run("--device", "cpu,cpu")
+    assert result.exit_code == 1 and "process died" in result.stdout
+    assert [(record.method, record.seed) for record in records()] == [("random", 1)]
+
+
+def test_two_processes_that_share_a_cold_cache_and_results_corrupt_nothing(
+    write, tmp_path, monkeypatch
+):
+    write(seeds=[0])
+    run("--results", "alone")
+    monkeypatch.setenv("CWBENCH_CACHE", str(tmp_path / "cache"))
+    code = "import typer; from cwbench.cli.sweep import sweep; typer.run(sweep)"
+    processes = [subprocess.Popen([sys.executable, "-c", code, "sweep.toml"]) for _ in range(2)]
+    assert [process.wait() for process in processes] == [0, 0]
+    assert not list(tmp_path.rglob("*.partial"))
+    run("--results", "from-their-cache")
+    alone = {r.run_id: r.metrics["purity_auc"].value for r in records("alone")}
+    assert len(alone) == 2
+    for folder in ("results", "from-their-cache"):
+        found = {r.run_id: r.metrics["purity_auc"].value for r in records(folder)}
+        assert found == pytest.approx(alone, abs=1e-3)
+
+
+def test_slurm_gets_one_array_and_a_killed_job_is_listed(write, monkeypatch):
+    write(more='[slurm]\npartition = "short"\ngpus_per_node = 0\ntimeout_min = 7')
+    as_completed = submitit.helpers.as_completed
+
+    def be_the_cluster(jobs, **options):
+        with cluster.job_context(jobs[0].job_id):
+            process_job(jobs[0].paths.folder)
+        cluster.set_job_state("12", "CANCELLED", array=2)
+        return as_completed(jobs, **options)
+
+    monkeypatch.setattr(submitit.helpers, "as_completed", be_the_cluster)
+    monkeypatch.setattr(submitit.Job, "_results_timeout_s", 0)
+    monkeypatch.setattr("signal.signal", lambda *_: None)  # A job installs handlers for good.
+    monkeypatch.setattr(slurm, "POLL_SECONDS", 0.01)
+    with mocked_slurm() as cluster:
+        result = run("--slurm")
+    (script,) = Path("results/.slurm").glob("*_submission.sh")
+    for line in ("--array=0-1%2", "--partition=short", "--time=7", "--mem=16G"):
+        assert f"#SBATCH {line}\n" in script.read_text()
+    assert "gpus" not in script.read_text()
+    assert result.exit_code == 1 and "2 ran, 0 reused, 2 failed." in result.stdout
+    assert "Slurm job 12_1 did not finish" in result.stdout
+
+
+def test_slurm_is_refused_where_there_is_none(write, monkeypatch):
+    write(seeds=[0])
+    monkeypatch.setattr(submitit.SlurmExecutor, "affinity", lambda: -1)
+    with pytest.raises(UserError, match="no Slurm"):
+        run("--slurm")
