@@ -1,7 +1,5 @@
 """Sweeps of the real runner, on a tiny `shapes`."""
 
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -99,24 +97,19 @@ def test_every_gpu_gets_a_job(monkeypatch):
     assert local.devices("cpu") == ["cpu"]
 
 
-def test_a_worker_that_dies_fails_its_own_job_only(write):
-    write(["./mine.py:Dies"], [0], '[[grid]]\nmethods = "random"\nseeds = 1')
-    result = run("--device", "cpu,cpu")
-    assert result.exit_code == 1 and "process died" in result.stdout
-    assert [(record.method, record.seed) for record in records()] == [("random", 1)]
-
-
-def test_two_processes_that_share_a_cold_cache_and_results_corrupt_nothing(
-    write, tmp_path, monkeypatch
-):
-    write(seeds=[0])
+def test_two_workers_share_a_cold_cache_and_results_and_one_may_die(write, tmp_path, monkeypatch):
+    # Naming a metric keeps the grids apart, so both processes race to make the same two runs.
+    rival = '[[grid]]\nmetrics = "top1"\nmethods = "mean-difference, random, ./mine.py:Dies"'
+    write(seeds=[0], more=rival)
+    with monkeypatch.context() as patch:
+        patch.setenv("CWBENCH_CACHE", str(tmp_path / "cache"))
+        result = run("--device", "cpu,cpu")
+        assert result.exit_code == 1 and "process died" in result.stdout
+        assert ", 3 failed." in result.stdout  # The dead job's methods, and no other.
+        write(seeds=[0])
+        run("--results", "from-their-cache")
     run("--results", "alone")
-    monkeypatch.setenv("CWBENCH_CACHE", str(tmp_path / "cache"))
-    code = "import typer; from cwbench.cli.sweep import sweep; typer.run(sweep)"
-    processes = [subprocess.Popen([sys.executable, "-c", code, "sweep.toml"]) for _ in range(2)]
-    assert [process.wait() for process in processes] == [0, 0]
     assert not list(tmp_path.rglob("*.partial"))
-    run("--results", "from-their-cache")
     alone = {r.run_id: r.metrics["purity_auc"].value for r in records("alone")}
     assert len(alone) == 2
     for folder in ("results", "from-their-cache"):
