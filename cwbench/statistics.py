@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache, cached_property, reduce
 
 import numpy as np
 
@@ -128,11 +128,11 @@ def weighted_sum(terms: Terms, protocol: Protocol) -> Estimate:
     drawn = _paired_replicates(terms)
     per_part = 1 / drawn[0].shape[1] if drawn and protocol == "paper" else 1
     if drawn:
-        total = np.sum([rows.mean(0) for rows in drawn], axis=0)
+        total = reduce(np.add, (rows.sum(0) / len(rows) for rows in drawn))
         if protocol == "fair":
             squares = _half_width(total) ** 2
         else:
-            squares = student_95(len(total) - 1) ** 2 * per_part * total.var(ddof=1)
+            squares = student_95(len(total) - 1) ** 2 * per_part * _variance(total)
     elif all(sample.stated for _, sample in terms):
         widen = student_95(PARTS - 1) / PARTS**0.5 if protocol == "paper" else 1
         squares = sum(
@@ -144,11 +144,11 @@ def weighted_sum(terms: Terms, protocol: Protocol) -> Estimate:
         return Estimate(value)
     for seeds in {sample.seeds for _, sample in terms if len(sample.seeds) > 1}:
         paired = [i for i, (_, sample) in enumerate(terms) if sample.seeds == seeds]
-        variance = np.var(sum(terms[i][0] * terms[i][1].values for i in paired), ddof=1)
+        variance = _variance(reduce(np.add, (terms[i][0] * terms[i][1].values for i in paired)))
         if drawn:
             # Seeds also disagree about single photographs, which the replicates already count.
-            rows = np.sum([drawn[i] for i in paired], axis=0)
-            counted = (rows - rows.mean(0)).var(1, ddof=1).sum() / (len(seeds) - 1)
+            rows = reduce(np.add, (drawn[i] for i in paired))
+            counted = _variance(rows - rows.sum(0) / len(rows)) / (len(seeds) - 1)
             variance = max(variance - per_part * counted, 0)
         squares += student_95(len(seeds) - 1) ** 2 * variance / len(seeds)
     half = float(squares**0.5)
@@ -172,7 +172,7 @@ def _half_width(draws: np.ndarray) -> float:
     A rare concept's AUC hangs on a few photographs, and the normal quantile is then too small.
     Their number shows in the draws: a sum of m exponential weights has skewness 2/√m.
     """
-    centred = draws - draws.mean()
+    centred = draws - draws.sum() / len(draws)
     variance = centred @ centred / (len(draws) - 1)
     if variance < _EDGE**4:
         return 0.0
@@ -186,8 +186,16 @@ def _paired_replicates(terms: Terms) -> list[np.ndarray]:
     drawn = [w * sample.replicates for w, sample in terms if sample.replicates is not None]
     if len(drawn) < len(terms) or len({rows.shape[1] for rows in drawn}) > 1:
         return []
-    finite = np.isfinite(np.concatenate(drawn)).all(0)
-    return [rows[:, finite] for rows in drawn] if finite.sum() > 1 else []
+    finite = np.isfinite(np.concatenate(drawn))
+    if not finite.all():
+        drawn = [rows[:, finite.all(0)] for rows in drawn]
+    return drawn if drawn[0].shape[1] > 1 else []
+
+
+def _variance(values: np.ndarray) -> float:
+    """The sample variance, summed over rows. A table needs thousands, and `np.var` is slow."""
+    centred = values - values.sum(-1, keepdims=True) / values.shape[-1]
+    return float(np.vdot(centred, centred)) / (values.shape[-1] - 1)
 
 
 def _on_logit_scale(value: float, half: float) -> tuple[float, float]:
