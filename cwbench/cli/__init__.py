@@ -9,8 +9,10 @@ from cwbench.cli import data
 from cwbench.cli.cache import cache
 from cwbench.cli.check import check
 from cwbench.cli.compare import compare
+from cwbench.cli.explain import explain
 from cwbench.cli.leaderboard import leaderboard
 from cwbench.cli.listing import list_
+from cwbench.cli.report import report
 from cwbench.cli.run import run
 from cwbench.cli.sweep import sweep
 from cwbench.console import say
@@ -23,7 +25,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (run, leaderboard, list_, check, compare, sweep, cache):
+for command in (run, leaderboard, list_, check, compare, sweep, report, explain, cache):
     app.command(command.__name__.rstrip("_"))(command)
 app.add_typer(data.app, name="data")
 

@@ -1,0 +1,63 @@
+"""One colour and one marker for each method."""
+
+from collections.abc import Iterable
+from itertools import cycle
+from typing import Any
+
+from cwbench.leaderboard.grouping import Board, Entry, partition
+
+# Okabe and Ito's colours and Paul Tol's: cool for post-hoc methods, warm for intrinsic ones. No
+# twelve colours are distinct to every reader, so the marker alone tells the method too.
+_BUILT_IN = {
+    "random": ("#999999", "X"),
+    "mean-difference": ("#332288", "v"),
+    "lda": ("#56B4E9", "^"),
+    "probe": ("#0072B2", "s"),
+    "tcav": ("#44AA99", "D"),
+    "ibd": ("#117733", "p"),
+    "best-filter": ("#000000", "<"),
+    "whiten-rotate": ("#999933", ">"),
+    "aux-loss": ("#CC79A7", "h"),
+    "cbm": ("#E69F00", "P"),
+    "cw": ("#D55E00", "o"),
+    "cw-plus": ("#882255", "*"),
+}
+_OTHER_COLOURS = ("#AA4499", "#664400", "#EE3377", "#225555", "#7777DD")
+_OTHER_MARKERS = ("d", "1", "x", "H", "+", "2", "8")
+_VARIANTS = (("full", "-"), ("none", "--"), ("left", ":"), ("bottom", "-."), ("right", "--"))
+
+Style = dict[str, Any]
+"""Keywords of a matplotlib line."""
+
+SHARED: Style = {"color": "#555555", "marker": ".", "markersize": 10}
+"""For a network that several methods read."""
+
+
+class Palette:
+    """A method's other settings keep its colour and marker, and differ in fill and dashes."""
+
+    def __init__(self, boards: Iterable[Board]) -> None:
+        entries = {entry.key: entry for board in boards for entry in board.entries}
+        ordered = sorted(entries.values(), key=_defaults_first)
+        others = zip(cycle(_OTHER_COLOURS), cycle(_OTHER_MARKERS))
+        self._styles: dict[str, Style] = {}
+        for variants in partition(ordered, lambda e: (e.newest.method, e.newest.origin)):
+            record = variants[0].newest
+            built_in = None if record.origin else _BUILT_IN.get(record.method)
+            colour, marker = built_in or next(others)
+            for entry, (fill, dashes) in zip(variants, cycle(_VARIANTS)):
+                self._styles[entry.key] = {
+                    "color": colour,
+                    "marker": marker,
+                    "markersize": 10 if marker == "*" else 6,
+                    "fillstyle": fill,
+                    "linestyle": dashes,
+                }
+
+    def __getitem__(self, entry: Entry) -> Style:
+        return self._styles[entry.key]
+
+
+def _defaults_first(entry: Entry) -> tuple:
+    record = entry.newest
+    return record.method, record.origin, len(record.changed_settings), record.oracle, entry.key
