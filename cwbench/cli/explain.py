@@ -24,7 +24,7 @@ def explain(
     set_concept: Annotated[
         list[str] | None,
         Option(
-            help="Put a concept so many standard deviations above its mean: bed=0 removes it. "
+            help="Set a concept's axis everywhere, in standard deviations from its mean: bed=0. "
             "May be repeated.",
             metavar="NAME=LEVEL",
         ),

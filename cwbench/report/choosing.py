@@ -76,7 +76,7 @@ def by_default(boards: Sequence[Board], method: str | None = None) -> list[Choic
 
     choices = []
     for of_task in partition(filter(entries, boards), lambda board: board.example.task):
-        board = max(of_task, key=_prominence)
+        board = max(of_task, key=prominence)
         for entry, *_ in partition(entries(board), lambda entry: entry.newest.family):
             record = _with_seed(entry, entry.seeds[0])
             choices.append(_choice(boards, board, entry, record, method is not None))
@@ -102,7 +102,8 @@ def _purity(entry: Entry) -> float:
     return sample.mean if sample else 0
 
 
-def _prominence(board: Board) -> tuple:
+def prominence(board: Board) -> tuple:
+    """Greatest for the table that a reader should see first."""
     record = board.example
     return (
         record.setup.split == "test",

@@ -11,7 +11,7 @@ from matplotlib.lines import Line2D
 from cwbench.leaderboard.flat import Flat
 from cwbench.leaderboard.grouping import Board, Entry, partition
 from cwbench.leaderboard.headings import labels, layer_name
-from cwbench.report.exhibit import Exhibit, Exhibits, grid, legend, short
+from cwbench.report.exhibit import SLANTED, Exhibit, Exhibits, grid, legend, short
 from cwbench.report.palette import SHARED, Palette, Style
 from cwbench.statistics import Estimate, over_seeds
 
@@ -71,7 +71,7 @@ def purity_by_layer(family: Sequence[Board], palette: Palette) -> Exhibits:
     if not (overall := _series(family, palette, PURITY)):
         return
     concepts = sorted({name for board in family for name in board.concepts(PURITY)})
-    panels = [("mean of the concepts", None, overall)]
+    panels: list[tuple[str, str | None, list[Series]]] = [("mean of the concepts", None, overall)]
     panels += [(name, name, _series(family, palette, PURITY, name)) for name in concepts]
     layers, shown = [layer_name(board.example) for board in family], panels[: 1 + _MOST_CONCEPTS]
     figure, places = grid(len(shown), 2.9, 2.5, margin=LEGEND_INCHES)
@@ -113,11 +113,13 @@ def _accuracy_by(
     accuracy = _accuracy(family)
     if not (series := _series(family, palette, accuracy)):
         return
-    alike = partition(series, lambda one: tuple(one.points.items()))
-    merged = [
-        same[0] if len(same) == 1 else Series(_together(same), SHARED, same[0].points)
-        for same in alike
-    ]
+    # Methods that read one network share a line, though some were not run at every point.
+    longest = sorted(series, key=lambda one: -len(one.points))
+    alike = partition(
+        longest,
+        lambda one: next(s.label for s in longest if one.points.items() <= s.points.items()),
+    )
+    merged = [_together(same, grey=same is max(alike, key=len)) for same in alike]
     figure, (axes,) = grid(1, 4.6, _height(len(merged), 3.2), margin=LEGEND_INCHES)
     draw(axes, merged, ticks, places)
     axes.set(xlabel=what, ylabel=f"accuracy ({accuracy})")
@@ -150,11 +152,10 @@ def draw(
         axes.vlines(x, low, high, colour, linewidth=0.8, alpha=0.6)
         if join:
             means = [y[x == place].mean() for place in np.unique(x)]
-            axes.plot(np.unique(x), means, **one.style | {"marker": "", "linewidth": 1.1})
+            axes.plot(np.unique(x), means, **one.style)[0].set(marker="", linewidth=1.1)
         size = 0.8 * one.style["markersize"]
-        axes.plot(x, y, **one.style | {"linestyle": "", "markersize": size})
-    upright = sum(map(len, ticks)) <= 32
-    slant = {} if upright else {"rotation": 35, "ha": "right", "rotation_mode": "anchor"}
+        axes.plot(x, y, **one.style)[0].set(linestyle="", markersize=size)
+    slant = {} if sum(map(len, ticks)) <= 32 else SLANTED
     axes.set_xticks(range(len(ticks)), list(map(short, ticks)), **slant)
     axes.set_xlim(-0.5, len(ticks) - 0.5)
     axes.grid(axis="y")
@@ -182,8 +183,12 @@ def _series(
     return sorted((one for one in series if one.points), key=lambda one: one.label)
 
 
-def _together(same: Sequence[Series]) -> str:
-    return f"{same[0].label} and {len(same) - 1} more"
+def _together(same: Sequence[Series], grey: bool) -> Series:
+    first, *others = same
+    if not others:
+        return first
+    label = f"{first.label} and {len(others)} more"
+    return Series(label, SHARED if grey else first.style, first.points)
 
 
 def _accuracy(boards: Sequence[Board]) -> str:

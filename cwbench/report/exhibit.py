@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from math import ceil
 from pathlib import Path
+from typing import Any
 
 import matplotlib.style
 from matplotlib.artist import Artist
@@ -16,6 +17,8 @@ from cwbench.files import atomic
 from cwbench.leaderboard.flat import Flat, to_csv
 from cwbench.leaderboard.headings import printable
 
+SLANTED: dict[str, Any] = {"rotation": 40, "ha": "right", "rotation_mode": "anchor"}
+"""For tick labels that would collide."""
 _DPI = 150
 _LONGEST_NAME = 36
 _STYLE = {

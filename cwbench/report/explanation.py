@@ -131,7 +131,7 @@ def as_figure(found: Explanation) -> Figure:
     columns = min(6, max(4, len(shown)))
     rows = -(-len(shown) // columns)
     figure = Figure((1.8 * columns, 2.7 + 2.1 * rows), layout="constrained")
-    top, bottom = figure.subfigures(2, 1, height_ratios=(2.7, 2.1 * rows))
+    top, bottom = figure.subfigures(2, 1, squeeze=False, height_ratios=(2.7, 2.1 * rows)).flat
     picture, bars = top.subplots(1, 2, width_ratios=(2, 3))
     picture.imshow(found.image)
     picture.set_axis_off()

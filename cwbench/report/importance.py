@@ -2,7 +2,7 @@
 
 import numpy as np
 from matplotlib.colors import LogNorm, Normalize
-from matplotlib.ticker import LogFormatter, StrMethodFormatter
+from matplotlib.ticker import LogLocator
 
 from cwbench.files import slug
 from cwbench.leaderboard.grouping import Board
@@ -21,6 +21,7 @@ from cwbench.report.palette import Palette
 
 _MOST_CLASSES = 14
 _SIGNIFICANT = 0.05
+_PLAIN = "{x:.3g}"  # A logarithmic axis would write its ticks as formulas.
 _ACCOUNTS = {
     "tcav_score": "The share of a class's images whose logit rises along the concept's vector: "
     "0.5 means no lean either way.",
@@ -50,11 +51,14 @@ def overall(board: Board, palette: Palette) -> Exhibits:
     width = min(12, 2 + len(concepts) * max(0.5, 0.1 * len(series)))
     figure, (axes,) = grid(1, width, max(3.2, 0.2 * len(series) + 0.3), margin=LEGEND_INCHES)
     axes.axhline(1, color="0.4", linewidth=0.8)
+    for band in range(1, len(concepts), 2):
+        axes.axvspan(band - 0.5, band + 0.5, color="0.96", zorder=0)
     draw(axes, series, concepts, range(len(concepts)), join=False)
     values = [point.value for one in series for point in one.points.values()]
     if min(values) > 0 and max(values) > 3:
         axes.set_yscale("log")
-        axes.yaxis.set(major_formatter=LogFormatter(), minor_formatter=LogFormatter())
+        axes.yaxis.set(major_locator=LogLocator(subs=(1, 2, 5)), major_formatter=_PLAIN)
+        axes.minorticks_off()
     axes.set_ylabel("importance")
     add_legend(figure, series)
     rows = [
@@ -94,8 +98,10 @@ def per_class(board: Board) -> Exhibits:
                 for (i, j), value in np.ndenumerate(matrix)
             ]
         )
-    ticks, digits = np.geomspace(1, scale.vmax or 1, 5), StrMethodFormatter("{x:.3g}")
-    bar = figure.colorbar(image, ax=places, label="importance", ticks=ticks, format=digits)
+    ticks = np.geomspace(1, scale.vmax or 1, 5)
+    bar = figure.colorbar(
+        image, ax=places, label="importance", ticks=ticks, format=_PLAIN, aspect=40
+    )
     bar.minorticks_off()
     caption = (
         "The paper's Figure 8: the same ratio, of the balanced binary cross-entropy of one class. "
@@ -115,12 +121,12 @@ def all_axes(board: Board, palette: Palette) -> Exhibits:
         ordered = np.sort(values)[::-1]
         axes.plot(np.arange(1, len(values) + 1), ordered, color="0.5", linewidth=1)
         ranks = [1 + (values > value).sum() for value in own.values()]
-        axes.plot(ranks, list(own.values()), **palette[one.entries[0]] | {"linestyle": ""})
+        axes.plot(ranks, list(own.values()), **palette[one.entries[0]])[0].set(linestyle="")
         leading = sorted(own, key=own.__getitem__, reverse=True)[:5]
         lines = [f"top channel ({values.argmax()})  {values.max():.2f}"]
         lines += [f"{short(name)}  {own[name]:.2f}" for name in leading]
-        corner = {"transform": axes.transAxes, "ha": "right", "va": "top", "in_layout": False}
-        axes.text(1, 1, "\n".join(lines), size=7.5, **corner)
+        text = axes.text(1, 1, "\n".join(lines), size=7.5, ha="right", va="top")
+        text.set(transform=axes.transAxes, in_layout=False)
         axes.set(title=short(one.title), xlabel="rank among the channels")
         owner = {axis: name for name, own in one.details["named"].items() for axis in own}
         rows += one.rows(
@@ -162,7 +168,7 @@ def _account(one: Detailed) -> Exhibit:
     colours = "RdBu" if first == "tcav_score" else "Blues"
     names = [classes[row] for row in shown]
     image = heat_map(axes, matrix[shown], names, columns, scale, colours, marks[shown])
-    figure.colorbar(image, label=short(first))
+    figure.colorbar(image, label=short(first), aspect=40)
     rows = one.rows(
         [
             {

@@ -13,7 +13,7 @@ from cwbench.files import digest
 from cwbench.leaderboard.flat import Flat
 from cwbench.leaderboard.grouping import Board, Entry, partition
 from cwbench.records import Record
-from cwbench.report.exhibit import Exhibit, Exhibits, grid, short
+from cwbench.report.exhibit import SLANTED, Exhibit, Exhibits, grid, short
 
 _MOST_WRITTEN_COLUMNS = 10
 FIRST_SEED = "Each is from its method's lowest seed."
@@ -77,8 +77,7 @@ def heat_map(
         axes.set_yticks(range(len(rows)), list(map(short, rows)))
     if columns is None:
         return image
-    slant = {"rotation": 40, "ha": "right", "rotation_mode": "anchor"}
-    axes.set_xticks(range(len(columns)), list(map(short, columns)), **slant)
+    axes.set_xticks(range(len(columns)), list(map(short, columns)), **SLANTED)
     dark = np.asarray(image.to_rgba(matrix))[..., :3] @ (0.3, 0.6, 0.1) < 0.5
     for (i, j), value in np.ndenumerate(matrix):
         text = f"{value:.{2 if abs(value) < 10 else 0}f}" * (len(columns) <= _MOST_WRITTEN_COLUMNS)

@@ -6,9 +6,8 @@ from itertools import pairwise
 
 import numpy as np
 import torch
-from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
-from matplotlib.ticker import LogFormatter
+from matplotlib.ticker import MaxNLocator
 from torch.nn.functional import interpolate
 
 from cwbench.console import say, track
@@ -120,7 +119,9 @@ def unnamed_axes(record: Record) -> dict[int, float]:
 
 def _top_images(viewer: Viewer, names: dict[int, str]) -> tuple[Figure, list[dict]]:
     """A row for each of these columns of the viewer."""
-    figure = Figure((11.5, 1.02 * len(names) + 0.1), layout="constrained")
+    labels = list(map(short, names.values()))
+    width = _TOP + 0.3 + 0.09 * max(map(len, labels))
+    figure = Figure((width, len(names) + 0.1), layout="constrained")
     axes, rows, shown = figure.add_subplot(), [], min(_TOP, len(viewer.rows))
     for line, column in enumerate(track(names, "Finding receptive fields", len(names))):
         top = np.argsort(-viewer.scores[:, column], kind="stable")[:shown]
@@ -143,7 +144,7 @@ def _top_images(viewer: Viewer, names: dict[int, str]) -> tuple[Figure, list[dic
                 | {"field_share": inside.mean()}
             )
     axes.set(xlim=(0.5, _TOP + 0.5), ylim=(len(names) - 0.5, -0.5), xticks=[], frame_on=False)
-    axes.set_yticks(range(len(names)), list(map(short, names.values())))
+    axes.set_yticks(range(len(names)), labels)
     axes.tick_params(length=0)
     return figure, rows
 
@@ -166,10 +167,8 @@ def _slice(viewer: Viewer, pair: list[str], columns: list[int]) -> Exhibit:
     extent = (*edges[0][[0, -1]], *edges[1][[0, -1]])
     whole = mosaic.reshape(_BLOCKS * _THUMBNAIL, -1, 3)
     pictures.imshow(whole, extent=extent, aspect="auto", interpolation="antialiased")
-    scale = LogNorm(1, max(2, counts.max()))
-    mesh = density.pcolormesh(*edges, np.ma.masked_equal(counts.T, 0), norm=scale, cmap="cividis")
-    bar = figure.colorbar(mesh, label="images", shrink=0.6, format=LogFormatter())
-    bar.ax.yaxis.set_minor_formatter(LogFormatter())
+    mesh = density.pcolormesh(*edges, np.ma.masked_equal(counts.T, 0), vmin=0, cmap="cividis")
+    figure.colorbar(mesh, label="images", shrink=0.6, ticks=MaxNLocator(integer=True))
     for axes in (pictures, density):
         axes.set(xlabel=short(pair[0]), ylabel=short(pair[1]), box_aspect=1)
     rows = [

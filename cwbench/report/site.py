@@ -11,10 +11,11 @@ from cwbench.console import track, warn
 from cwbench.errors import UserError
 from cwbench.files import digest, slug
 from cwbench.leaderboard import flat, tables, wording
-from cwbench.leaderboard.grouping import Board, across
+from cwbench.leaderboard.grouping import Board, across, partition
 from cwbench.leaderboard.headings import layer_name
 from cwbench.records import Record
 from cwbench.report import curves, importance, matrices
+from cwbench.report.choosing import prominence
 from cwbench.report.exhibit import Absent, Exhibit, Exhibits, styled, write_text
 from cwbench.report.palette import Palette
 
@@ -75,8 +76,11 @@ def check_folder(out: Path) -> None:
 
 
 def from_records(boards: Sequence[Board], palette: Palette) -> list[Part]:
+    by_task = partition(sorted(boards, key=prominence, reverse=True), lambda b: b.example.task)
     leaderboard = [
-        Section(board.heading, board.example, _of_board(board, palette), board) for board in boards
+        Section(board.heading, board.example, _of_board(board, palette), board)
+        for of_task in by_task
+        for board in of_task
     ]
     layers = [
         Section(
@@ -117,7 +121,7 @@ def write(parts: Sequence[Part], palette: Palette, out: Path) -> Path:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    filters = {
+    filters: dict[str, list[str]] = {
         "task": [section.example.task for section in sections],
         "protocol": [section.example.protocol for section in sections],
         "layer": sorted((s.layer for s in sections if s.layer), key=lambda name: name.zfill(4)),
@@ -160,7 +164,7 @@ def _saved(source: Exhibits, section: Section, out: Path) -> Iterator[Shown | Ab
     except UserError as error:
         warn(f"No images for {section.heading}: {error}")
         yield Absent("Image panels", str(error))
-    except (AttributeError, LookupError, TypeError, ValueError) as error:
+    except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
         # A record's details are free-form, and one odd record must not lose the whole report.
         warn(f"A figure of {section.heading} could not be drawn: {error!r}")
         yield Absent("A figure", f"It could not be drawn from these records: {error!r}")
