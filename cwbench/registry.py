@@ -53,9 +53,9 @@ class Registry(Generic[P]):
     def accept(self, found: Any, spec: str) -> type[P]:
         if self.base is ConceptMethod:
             found = as_method(found)
-        if not (inspect.isclass(found) and issubclass(found, self.base)):
+        if self.base not in getattr(found, "__mro__", ()):
             raise UserError(f"{spec} is not a subclass of cwbench.api.{self.kind.title()}.")
-        if inspect.isabstract(found):
+        if found.__abstractmethods__:
             raise UserError(f"{spec} must define {', '.join(sorted(found.__abstractmethods__))}.")
         if not isinstance(getattr(found, "name", None), str):
             raise UserError(f'{spec} has no name. Add name = "my-{self.kind}" to the class.')

@@ -32,4 +32,6 @@ class Request(BaseModel):
     device: str = "auto"
     batch_size: int = Field(32, gt=0)
     """For evaluation only: results do not depend on it."""
+    checkpoints: bool = True
+    """Save each intrinsic method's network. A run is then unfinished without that file."""
     results: Path = Path("results")

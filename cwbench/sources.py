@@ -14,6 +14,7 @@ from cwbench.errors import UserError, unknown
 from cwbench.files import digest
 
 _OUR_ROOT = Path(__file__).parents[1]
+_OUR_MATHEMATICS = (("cwbench", "nn"), ("cwbench", "metrics"))
 _INTERFACES = ("cwbench.api", "pydantic", "abc", "builtins", "typing")
 
 
@@ -49,8 +50,8 @@ def _run_file(path: Path) -> types.ModuleType:
 def source_digest(code: object) -> str:
     """A hash of the files that define a class or function, and of the local files they import.
 
-    Local means the same package, the same folder for a loose file, and `cwbench.nn`. Code typed
-    into a notebook has no file, so it gets a new hash each time and is never reused.
+    Local means the same package, the same folder for a loose file, and our layer and metrics.
+    Code typed into a notebook has no file, so it gets a new hash each time.
     """
     files: set[Path] = set()
     for owner in inspect.getmro(code) if inspect.isclass(code) else [code]:
@@ -77,7 +78,7 @@ def _local_imports(file: Path) -> Iterator[Path]:
     root = next(folder for folder in file.parents if not (folder / "__init__.py").exists())
     package = file.parent.relative_to(root).parts
     for parts in _imported_names(file, package):
-        if parts[:2] == ("cwbench", "nn"):
+        if parts[:2] in _OUR_MATHEMATICS:
             stem = _OUR_ROOT.joinpath(*parts)
         elif parts[0] != "cwbench" and (not package or parts[0] == package[0]):
             stem = root.joinpath(*parts)

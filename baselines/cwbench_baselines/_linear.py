@@ -91,7 +91,9 @@ class Logistic:
         kept = fold[:, None, None, None] != torch.arange(FOLDS)[:, None, None]
         labels = y[:, None, None].expand(n, *shape).flatten(1)
         weights = balanced(labels, (kept * used[:, None, None]).expand(n, *shape).flatten(1))
-        coefficients, bias = self.fit(labels, weights, penalties[:, None].expand(shape).flatten())
+        each = penalties[:, None].expand(shape).flatten()
+        # Enough steps to rank the penalties.
+        coefficients, bias = self.fit(labels, weights, each, iterations=25)
         return coefficients.unflatten(1, shape), bias.view(shape)
 
 

@@ -22,8 +22,9 @@ class Bottleneck(nn.Module):
 
     def __init__(self, body: nn.Module, layer: str, layout: Layout) -> None:
         super().__init__()
-        self.body, self.layer, self.channel_dim = body, layer, layout.channel_dim
-        self.concepts = ConceptLayer(2 * layout.channels, len(layout.concepts))
+        self.body, self.layer = body, layer
+        channels, self.channel_dim = layout.at(body, layer)
+        self.concepts = ConceptLayer(2 * channels, len(layout.concepts))
         self.head = nn.Linear(len(layout.concepts), layout.classes)
 
     def forward(self, inputs: Tensor) -> Tensor:

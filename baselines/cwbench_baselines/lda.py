@@ -4,7 +4,7 @@ from torch import Tensor
 from cwbench.api import Features, Method, Readout
 from cwbench_baselines._linear import FOLDS, aucs, folds
 
-_SHRINKAGES = torch.tensor([0.001, 0.01, 0.03, 0.1, 0.3, 0.6, 0.9], dtype=torch.float64)
+_SHRINKAGES = torch.tensor([0.001, 0.01, 0.03, 0.1, 0.2, 0.4, 0.6, 0.8], dtype=torch.float64)
 
 
 class Lda(Method):

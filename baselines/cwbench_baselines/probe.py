@@ -16,12 +16,14 @@ POOLS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu-mean": lambda maps: maps.relu().mean((2, 3)),
     "deviation": lambda maps: maps.std((2, 3), correction=0),
 }
-_CHOICES = [
-    *([name] for name in POOLS),
-    ["mean", "deviation"],
-    ["mean", "relu-mean", "max-pool-mean"],
-]
-_PENALTIES = torch.tensor([0.003, 0.03, 0.1, 0.3, 1, 3])
+_CHOICES = (
+    ["mean"],
+    ["max"],
+    ["max-pool-mean"],
+    ["mean", "relu-mean"],
+    ["mean", "relu-mean", "deviation"],
+)
+_PENALTIES = torch.tensor([0.001, 0.01, 0.03, 0.1, 0.3, 1])
 
 
 class PooledLinear(nn.Module):
@@ -57,7 +59,8 @@ class Probe(Method):
 
         def standardised(pools: list[str]) -> tuple[Tensor, Tensor]:
             x = torch.cat([pooled[name] for name in pools], 1)
-            scale = x.std(0).clamp(min=1e-6)
+            # The floor keeps a channel that hardly ever fires from being blown up.
+            scale = (x.var(0) + 1e-3 * x.var(0).mean()).sqrt().clamp(min=1e-12)
             return x / scale, scale
 
         def used(background: bool) -> Tensor:

@@ -22,7 +22,9 @@ def as_method(classifier: Any) -> Any:
         return classifier
 
     class Wrapped(Method):
-        __module__, __qualname__ = kind.__module__, kind.__qualname__
+        __qualname__ = kind.__qualname__
+        # An instance has settings that no hash can see, so it is treated as code without a file.
+        __module__ = kind.__module__ if classifier is kind else "instance"
         __doc__ = kind.__doc__ or "A Captum classifier on flattened maps."
         name = re.sub(r"(?<=[a-z])(?=[A-Z])", "-", kind.__name__).lower()
         view = "flat"

@@ -96,6 +96,9 @@ class Trainer(Protocol):
     ) -> None:
         """Spend the budget, once. `loss(step)` is added to the main loss; steps count from 1."""
 
+    def train_unmodified(self, net: nn.Module) -> None:
+        """Spend the budget on `net` before changing it. The post-hoc methods share the result."""
+
 
 class IntrinsicMethod(ConceptMethod):
     """Builds the concepts into the network.

@@ -1,12 +1,14 @@
 """A network together with the site and the readout of its concepts."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor, nn
 
 from cwbench.nn import as_maps, from_maps, output_at
+from cwbench.nn.capture import evaluating
 
 
 def channel_dim(output: Tensor) -> int | None:
@@ -21,8 +23,19 @@ class Layout:
 
     concepts: tuple[str, ...]
     classes: int
-    channels: int
-    channel_dim: int | None = None
+    input_shape: tuple[int, ...]
+    """Of one input of `net`."""
+
+    @torch.no_grad()
+    def at(self, net: nn.Module, layer: str) -> tuple[int, int | None]:
+        """The number of channels that a module puts out, and -1 if they come last in its maps."""
+        if layer not in dict(net.named_modules()):
+            raise ValueError(f"{layer!r} is not in the part of the network that is trained.")
+        example = next(net.parameters()).new_zeros(2, *self.input_shape)
+        with evaluating(net):
+            output = output_at(net, net.get_submodule(layer), example)
+        dim = channel_dim(output)
+        return as_maps(output, dim).shape[1], dim
 
 
 class ConceptModel(nn.Module):
@@ -57,13 +70,6 @@ class ConceptModel(nn.Module):
         with self.net.get_submodule(self.layer).register_forward_hook(hook):
             yield
 
-    @contextmanager
-    def frozen_statistics(self) -> Iterator[None]:
+    def frozen_statistics(self) -> AbstractContextManager[None]:
         """Evaluation mode for a while, so that concept examples leave no trace in the averages."""
-        modes = {module: module.training for module in self.modules()}
-        self.eval()
-        try:
-            yield
-        finally:
-            for module, mode in modes.items():
-                module.training = mode
+        return evaluating(self)

@@ -27,7 +27,7 @@ def list_(
     everything: Annotated[bool, typer.Option("--all", help="Unnumbered layers too.")] = False,
 ) -> None:
     """Show the methods, tasks and metrics, their settings, or a backbone's layers."""
-    from cwbench.api import IntrinsicMethod
+    from cwbench.api import IntrinsicMethod, Plugin
     from cwbench.registry import METHODS, METRICS, TASKS
     from cwbench.training.budget import Budget
 
@@ -44,7 +44,8 @@ def list_(
         rows = [(m.name, m.direction, _summary(m)) for m in METRICS.available()]
         _show(("Metric", "Better", "Description"), rows)
     if what is What.settings:
-        owners = [(m.name, "", m) for m in (*METHODS.available(), Budget)]
+        owners: list[tuple[str, str, type[Plugin]]] = [(m.name, "", m) for m in METHODS.available()]
+        owners += [(Budget.name, "", Budget)]
         owners += [("task", f"{task.name}: ", task) for task in TASKS.available()]
         rows = [
             (

@@ -4,6 +4,7 @@ import warnings
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.neural_network import MLPClassifier
 from sklearn.pipeline import make_pipeline
@@ -15,12 +16,14 @@ from cwbench.metrics.purity import auc
 _MOST_EXAMPLES = 10_000
 
 
-def halves(groups: np.ndarray, usable: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def halves(groups: np.ndarray, usable: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
     """Rows to fit a helper classifier on, and rows of other photographs to score it on."""
     names, group = np.unique(groups, return_inverse=True)
     random = np.random.RandomState(0)
     first = (random.permutation(len(names)) % 2 == 0)[group]
-    fit, score = (random.permutation(np.flatnonzero(usable & side)) for side in (first, ~first))
+    fit, score = (
+        random.permutation(np.flatnonzero(np.logical_and(usable, side))) for side in (first, ~first)
+    )
     return np.sort(fit[:_MOST_EXAMPLES]), np.sort(score[:_MOST_EXAMPLES])
 
 
@@ -31,14 +34,14 @@ def _mlp(x: np.ndarray, y: np.ndarray) -> Any:
 
 
 class OracleImpurity(Metric):
-    """How differently scores and true labels predict the other concepts (Espinosa Zarlenga et al.)."""
+    """How differently scores and true labels predict the other concepts."""
 
     name = "oracle_impurity"
     direction = "lower"
     scope = "readout"
 
     def measure(self, run: Evidence) -> Measurement | None:
-        fit, score = halves(run.groups, run.known.all(1))
+        fit, score = halves(run.groups, np.all(run.known, axis=1))
         k = len(run.concepts)
         if k < 2 or any(
             not (run.labels[r].any(0) & ~run.labels[r].all(0)).all() for r in (fit, score)
@@ -66,7 +69,7 @@ class Leakage(Metric):
     scope = "readout"
 
     def measure(self, run: Evidence) -> Measurement | None:
-        fit, score = halves(run.groups, run.known.all(1))
+        fit, score = halves(run.groups, np.all(run.known, axis=1))
         if (classes := run.example_classes) is None:
             batches = run.lab.inputs("concepts", np.arange(len(run.scores)))
             classes = np.concatenate([run.lab.model(batch).argmax(1).cpu() for batch in batches])

@@ -53,7 +53,7 @@ def removing(direction: Tensor, mean: np.ndarray) -> Edit:
 
 
 class DirectionRemoval(Metric):
-    """How many times more the prediction changes without the direction than without a random one."""
+    """The change in the prediction without the direction, over that without a random one."""
 
     name = "direction_removal"
     direction = "neither"

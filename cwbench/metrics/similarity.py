@@ -1,4 +1,4 @@
-"""Whether different concepts' examples point in different directions (the paper's Equations 7–9)."""
+"""Whether different concepts' examples point in different directions (Equations 7–9)."""
 
 import numpy as np
 

@@ -58,6 +58,9 @@ class ConceptAxes(NamedAxes):
     The output of the submodule `axes` is a = QᵀW(y − mean), laid out (n, d, h, w). The network
     goes on from that tensor, so a hook that changes it changes the prediction. With g axes a
     concept, concept j owns axes j·g to (j+1)·g − 1. Training changes neither W nor Q.
+
+    With `split_signs`, y's positive and negative parts are separate channels, so there are 2d axes.
+    An axis can then weigh how strongly a filter fires, which a mean over space would cancel out.
     """
 
     def __init__(
@@ -67,9 +70,10 @@ class ConceptAxes(NamedAxes):
         concepts: Sequence[str],
         *,
         axes_per_concept: int = 1,
-        activation: Activation = "max-pool-mean",
+        activation: Activation = "mean",
         channel_dim: int | None = None,
         shrinkage: float = 1e-3,
+        split_signs: bool = False,
     ) -> None:
         super().__init__(num_features, concepts, axes_per_concept)
         if not 0 < shrinkage < torch.inf:
@@ -79,7 +83,8 @@ class ConceptAxes(NamedAxes):
         self.channel_dim = channel_dim
         self.shrinkage = shrinkage
         self.inner = inner
-        self.axes = Axes(num_features)
+        self.split_signs = split_signs
+        self.axes = Axes(2 * num_features if split_signs else num_features)
         self.training = self.axes.training = inner.training
 
     @property
@@ -100,6 +105,8 @@ class ConceptAxes(NamedAxes):
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
         y = self.inner(*args, **kwargs)
         restored = self.axes.undo(self.axes(self._maps(y)))
+        if self.split_signs:
+            restored = torch.sub(*restored.chunk(2, dim=1))
         output = from_maps(restored, y, self.channel_dim).to(y.dtype)
         # The next layer may call `view`.
         return output.contiguous() if y.is_contiguous() else output
@@ -112,7 +119,7 @@ class ConceptAxes(NamedAxes):
     @torch.no_grad()
     def set_axes(self, columns: Tensor) -> None:
         """Make these orthonormal columns (d, k·g), in whitened space, the first columns of Q."""
-        shape = (self.num_features, len(self.concepts) * self.axes_per_concept)
+        shape = (len(self.mean), len(self.concepts) * self.axes_per_concept)
         if columns.shape != shape:
             raise ValueError(f"Expected columns of shape {shape}, got {tuple(columns.shape)}.")
         columns = columns.double()
@@ -148,7 +155,10 @@ class ConceptAxes(NamedAxes):
                 f"Expected {self.num_features} channels, but the module gave {tuple(y.shape)}: "
                 "check num_features and channel_dim."
             )
-        return maps
+        if not self.split_signs:
+            return maps
+        positive = maps.relu()
+        return torch.cat([positive, positive - maps], 1)
 
 
 def convert(
@@ -159,9 +169,10 @@ def convert(
     *,
     num_features: int | None = None,
     axes_per_concept: int = 1,
-    activation: Activation = "max-pool-mean",
+    activation: Activation = "mean",
     channel_dim: int | None = None,
     shrinkage: float = 1e-3,
+    split_signs: bool = False,
 ) -> ConceptAxes:
     """Wrap the module at `path` in `ConceptAxes`, and return those. The logits stay the same.
 
@@ -176,6 +187,7 @@ def convert(
         activation: how a map becomes one score.
         channel_dim: where d is, if elsewhere: -1 for maps (n, h, w, d).
         shrinkage: the share of the mean eigenvalue that is added to the covariance's diagonal.
+        split_signs: whiten the output's positive and negative parts as 2d separate channels.
     """
     path = _through_sites(net, path)
     inner = module_at(net, path)
@@ -203,6 +215,7 @@ def convert(
         activation=activation,
         channel_dim=channel_dim,
         shrinkage=shrinkage,
+        split_signs=split_signs,
     )
     for like in (*first, *inner.parameters(), *net.parameters())[:1]:
         site.axes.to(like.device, precise(like).dtype)

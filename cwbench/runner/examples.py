@@ -135,7 +135,7 @@ def _at_most(most: int, labels: np.ndarray) -> np.ndarray:
     """A mask that keeps `most` examples of each concept, and `most` of those that have none."""
     order = np.random.RandomState(3).permutation(len(labels))
     kept = np.zeros(len(labels), bool)
-    for column in (*labels.T, ~labels.any(1)):
+    for column in np.column_stack([labels, ~labels.any(1)]).T:
         kept[order[column[order]][:most]] = True
     return kept
 

@@ -4,12 +4,14 @@ import platform
 import sys
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from importlib.metadata import version
+from pathlib import Path
 
-from cwbench.api import IntrinsicMethod
-from cwbench.records import Record, record_path, write_record
+from cwbench.errors import UserError
+from cwbench.records import Record, read_record, record_path, write_record
 from cwbench.runner.checkpoint import save_checkpoint
 from cwbench.runner.fitting import Fitter
 from cwbench.runner.planning import Job, Plan
@@ -33,6 +35,7 @@ def execute(plan: Plan) -> Iterator[Outcome]:
     fitter = Fitter(plan.bench)
     for job in plan.jobs:
         if devices.from_first(job.finished):
+            _make_current(job.record, plan.request.results)
             yield Outcome(job.name, job.record, reused=True)
             continue
         try:
@@ -42,6 +45,18 @@ def execute(plan: Plan) -> Iterator[Outcome]:
                 raise  # The other processes would wait for this one for ever.
             outcome = Outcome(job.name, error=error)
         yield outcome
+
+
+def _make_current(record: Record, results: Path) -> None:
+    """The leaderboard shows a method's latest source. After an edit is undone, that is this one."""
+    folder = record_path(results, record.task, record.method, record.run_id).parent
+    for path in folder.glob("[!.]*.json"):
+        with suppress(UserError):
+            other = read_record(path)
+            edited = other.origin == record.origin and other.hashes.method != record.hashes.method
+            if edited and other.finished and record.finished and other.finished > record.finished:
+                record.finished = datetime.now(UTC)
+                write_record(record, results)
 
 
 def _run(job: Job, plan: Plan, fitter: Fitter) -> Outcome:
@@ -69,11 +84,9 @@ def _run(job: Job, plan: Plan, fitter: Fitter) -> Outcome:
     record.peak_memory_mb = _peak_memory_mb()
     record.finished = datetime.now(UTC)
     if devices.rank() == 0:
-        results = plan.request.results
-        if isinstance(job.method, IntrinsicMethod):
-            path = record_path(results, record.task, record.method, record.run_id)
-            save_checkpoint(path.with_suffix(".safetensors"), bench, fitted.model, record)
-        write_record(record, results)
+        if job.checkpoint is not None:
+            save_checkpoint(job.checkpoint, bench, fitted.model, record)
+        write_record(record, plan.request.results)
     error = RuntimeError(f"These metrics failed: {', '.join(failed)}.") if failed else None
     return Outcome(job.name, record, error=error)
 

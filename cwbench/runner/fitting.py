@@ -37,9 +37,8 @@ class Fitter:
             space = self._adapted(method, data)
             return Fitted(self, method, data, space, space.model.readout)
         assert isinstance(method, Method)
-        if seed not in self._spaces:
-            self._spaces[seed] = self._unmodified(seed)
-        space, protocol = self._spaces[seed], self.bench.protocol
+        protocol = self.bench.protocol
+        space = self._plainly_trained(seed) if protocol == "fair" else self._untrained
         together = method.joint or data.is_uniform(protocol)
         parts, oracle = {}, False
         for concept in [None] if together else range(len(data.layout.concepts)):
@@ -52,21 +51,25 @@ class Fitter:
         whole = parts[None] if together else SideBySide(list(parts.values()))
         return Fitted(self, method, data, space, whole, parts, oracle)
 
-    def _unmodified(self, seed: int) -> Space:
-        """Under `fair`, the network given the same training as the intrinsic methods get."""
-        bench = self.bench
+    @cached_property
+    def _untrained(self) -> Space:
+        return Space(self.bench, self._at_site(self.bench.back), self.bench.key, {"steps": 0}, True)
 
-        def build(net: nn.Module) -> ConceptModel:
-            return ConceptModel(net, bench.layer, nn.Identity())
+    def _plainly_trained(self, seed: int) -> Space:
+        """The network given the same training as the intrinsic methods get, and nothing else."""
 
         def train(net: nn.Module, trainer: BudgetTrainer) -> ConceptModel:
             trainer.train(net)
-            return build(net)
+            return self._at_site(net)
 
-        if bench.protocol == "paper":
-            return Space(bench, build(bench.back), bench.key, {"steps": 0}, shared=True)
-        label = "Training the network for the post-hoc methods"
-        return Space(bench, *bench.trained(None, seed, label, build, train), shared=True)
+        if seed not in self._spaces:
+            label = "Training the unmodified network"
+            trained = self.bench.trained(None, seed, label, self._at_site, train)
+            self._spaces[seed] = Space(self.bench, *trained, shared=True)
+        return self._spaces[seed]
+
+    def _at_site(self, net: nn.Module) -> ConceptModel:
+        return ConceptModel(net, self.bench.layer, nn.Identity())
 
     def _adapted(self, method: IntrinsicMethod, data: ConceptData) -> Space:
         bench, examples = self.bench, self.bench.examples
@@ -77,14 +80,17 @@ class Fitter:
             examples.concepts,
             data.limit,
         )
+
+        def adapt(net: nn.Module, trainer: BudgetTrainer) -> ConceptModel:
+            trainer.unmodified = lambda: self._plainly_trained(data.seed).model.net
+            return checked_model(method, method.adapt(net, bench.layer, data, trainer))
+
         trained = bench.trained(
             identity,
             data.seed,
             f"Training {method.name}",
             lambda net: method.build(net, bench.layer, bench.layout),
-            lambda net, trainer: checked_model(
-                method, method.adapt(net, bench.layer, data, trainer)
-            ),
+            adapt,
         )
         return Space(bench, *trained, shared=False)
 

@@ -33,7 +33,7 @@ def channels_last(net: nn.Module, example: Tensor) -> nn.Module:
     """The faster layout, unless the network's own code cannot take it."""
     try:
         with torch.no_grad():
-            net.to(memory_format=torch.channels_last)(example)  # type: ignore[call-overload]
+            net.to(memory_format=torch.channels_last)(example)
     except RuntimeError:
-        net.to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
+        net.to(memory_format=torch.contiguous_format)
     return net

@@ -1,6 +1,7 @@
 """Turns a request into jobs. Every mistake is found here, before the long work."""
 
 import copy
+import functools
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -39,6 +40,7 @@ class Job:
     """What is known so far: no metrics yet, or those of an earlier run."""
     metrics: dict[str, Metric]
     """Those still to be measured, by the hash of their source."""
+    checkpoint: Path | None
 
     @property
     def name(self) -> str:
@@ -46,7 +48,7 @@ class Job:
 
     @property
     def finished(self) -> bool:
-        return not self.metrics
+        return not self.metrics and (self.checkpoint is None or self.checkpoint.exists())
 
 
 @dataclass
@@ -73,12 +75,7 @@ def plan(
     _check_folders(request)
 
     splits = load_splits(task, request.data)
-    for note in splits.notes:
-        say(note)
-    for skipped in splits.skipped[:_SKIPPED_NAMED]:
-        warn(f"Skipped {skipped}")
-    if len(splits.skipped) > _SKIPPED_NAMED:
-        warn(f"{len(splits.skipped)} files were skipped in all. `cwbench data check` names them.")
+    _tell(tuple(splits.notes), tuple(splits.skipped))
     concepts = choose_concepts(request.concepts, splits, task.concept_groups)
     given = under("train", request.settings)
     # The user's epochs must win over a task's default number of steps.
@@ -109,10 +106,10 @@ def plan(
         device,
         request.batch_size,
     )
-    if len(concepts) > bench.layout.channels:
+    if len(concepts) > bench.channels:
         raise UserError(
             f"There are more concepts ({len(concepts)}) than {layer} has channels "
-            f"({bench.layout.channels}). Choose fewer, or a wider layer."
+            f"({bench.channels}). Choose fewer, or a wider layer."
         )
 
     setup = Setup(
@@ -124,7 +121,9 @@ def plan(
         layer=layer,
         layer_number=number,
         concepts=concepts,
-        budget=budget.model_dump(exclude={"epochs", "pretraining"}),
+        budget=budget.model_dump(
+            exclude={"epochs", "pretraining"} if backbone.pretrained else {"epochs"}
+        ),
         task_settings=task.model_dump(mode="json"),
     )
     jobs = []
@@ -138,6 +137,17 @@ def plan(
         else:
             jobs.append(_job(method, metrics, task.name, setup, bench, request))
     return Plan(request, bench, jobs)
+
+
+@functools.lru_cache(maxsize=1)
+def _tell(notes: tuple[str, ...], skipped: tuple[str, ...]) -> None:
+    """Once, however many jobs of a sweep read the same data."""
+    for note in notes:
+        say(note)
+    for file in skipped[:_SKIPPED_NAMED]:
+        warn(f"Skipped {file}")
+    if len(skipped) > _SKIPPED_NAMED:
+        warn(f"{len(skipped)} files were skipped in all. `cwbench data check` names them.")
 
 
 def _configured(classes: Sequence[type[ConceptMethod]], request: Request) -> list[ConceptMethod]:
@@ -230,7 +240,10 @@ def _job(
         hashes.method,
         settings,
     )
+    path = record_path(request.results, task, method.name, record.run_id)
     with suppress(UserError):
-        record = read_record(record_path(request.results, task, method.name, record.run_id))
+        record = read_record(path)
     done = record.hashes.metrics.values()
-    return Job(method, record, {key: metric for key, metric in metrics.items() if key not in done})
+    pending = {key: metric for key, metric in metrics.items() if key not in done}
+    saved = request.checkpoints and isinstance(method, IntrinsicMethod)
+    return Job(method, record, pending, path.with_suffix(".safetensors") if saved else None)

@@ -39,7 +39,7 @@ class Space:
         """`logits` of the main test images, and the `mean` and `covariance` of their cells."""
         inputs, layout = self.bench.main_test, self.bench.layout
         path = cache.entry("activations", f"{digest(self.key, inputs.key)}.npz")
-        size = 4 * len(inputs) * layout.classes + 8 * layout.channels**2
+        size = 4 * len(inputs) * layout.classes + 8 * self.bench.channels**2
         with cache.open_or_make(path, size, self._write_main_test) as file:
             return dict(np.load(file))
 

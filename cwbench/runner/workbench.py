@@ -11,11 +11,9 @@ from torch import Tensor, nn
 
 from cwbench.activations import Stream
 from cwbench.api import ConceptModel, Images, Layout, Splits
-from cwbench.api.model import channel_dim
 from cwbench.backbones import Backbone, split
 from cwbench.errors import UserError
 from cwbench.files import digest
-from cwbench.nn import as_maps, output_at
 from cwbench.records import Protocol
 from cwbench.runner.examples import Examples, Rows
 from cwbench.runner.network import Normalise, channels_last
@@ -70,19 +68,20 @@ class Workbench:
 
     @cached_property
     def layout(self) -> Layout:
-        net = self.backbone.net
         try:
             with torch.no_grad():
-                output = output_at(net, net.get_submodule(self.layer), self._example())
-                net(self._example())
+                self.backbone.net(self._example())
+                inputs = self.halves[0](self._example())
         except (RuntimeError, AssertionError) as error:
             cause = str(error).partition("\n")[0]
             raise UserError(
                 f"{self.backbone.name} cannot take {self.image_size} px images: {cause}"
             ) from error
-        dim = channel_dim(output)
-        channels = as_maps(output, dim).shape[1]
-        return Layout(self.examples.concepts, len(self.splits.classes), channels, dim)
+        return Layout(self.examples.concepts, len(self.splits.classes), tuple(inputs.shape[1:]))
+
+    @cached_property
+    def channels(self) -> int:
+        return self.layout.at(self.halves[1], self.layer)[0]
 
     @cached_property
     def front(self) -> nn.Module:

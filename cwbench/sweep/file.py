@@ -103,6 +103,7 @@ class Sweep(Grid):
     version: int
     results: Path = Path("results")
     batch_size: int = Field(default=32, gt=0)
+    checkpoints: bool = True
     slurm: Slurm = Slurm()
     grid: Axis[Grid]
 

@@ -89,5 +89,6 @@ def _requests(grid: Grid, sweep: Sweep) -> Iterator[Request]:
             protocol=protocol,
             settings=dict(zip(grid.set, values, strict=True)),
             batch_size=sweep.batch_size,
+            checkpoints=sweep.checkpoints,
             results=sweep.results.expanduser(),
         )

@@ -30,5 +30,6 @@ class Budget(Plugin):
     """Steps that a network without pretrained weights gets first."""
 
     def for_images(self, images: int) -> "Budget":
+        """The budget in steps alone, so that two spellings of it are equal."""
         steps = max(_FEWEST_STEPS, math.ceil(self.epochs * images / self.batch_size))
-        return self.model_copy(update={"steps": self.steps or steps})
+        return self.model_copy(update={"steps": self.steps or steps, "epochs": 1})

@@ -23,7 +23,7 @@ def resolve_device(name: str) -> torch.device:
         raise UserError(f"Unknown device {name!r}. Use auto, cpu, cuda or cuda:N.")
     if kind == "cpu":
         return torch.device("cpu")
-    index, present = int(number or os.environ.get("LOCAL_RANK", 0)), torch.cuda.device_count()
+    index, present = int(number or os.environ.get("LOCAL_RANK", "0")), torch.cuda.device_count()
     if index >= present:
         raise UserError(
             f"There is no device {name}: this machine has {present} CUDA devices. "

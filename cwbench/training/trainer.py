@@ -5,10 +5,12 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import count, islice
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.parallel import DistributedDataParallel
 
 from cwbench.activations import Stream
@@ -19,6 +21,7 @@ from cwbench.training.devices import from_first, own_share, seed_everything, wor
 from cwbench.training.states import claim
 
 CHECKPOINT_SECONDS = 60.0
+_SETTLING_BATCHES = 16
 _MOMENTUM, _WEIGHT_DECAY, _WARM_UP_SHARE = 0.9, 1e-4, 0.05
 
 
@@ -52,6 +55,8 @@ class BudgetTrainer:
     seed: int
     key: str
     label: str
+    unmodified: Callable[[], nn.Module] | None = None
+    """Gives the network as plain training leaves it, usually from the cache."""
     counts: dict[str, int] = field(default_factory=dict)
 
     @property
@@ -65,12 +70,11 @@ class BudgetTrainer:
         loss: Callable[[int], Tensor] | None = None,
         after_step: Callable[[int], None] | None = None,
     ) -> None:
-        if "steps" in self.counts:
-            raise UserError("The training budget is spent: call trainer.train() only once.")
+        self._spend()
         device = self.objective.inputs.device
         model.to(device).train()
         total_loss = _across_processes(_Loss(model, loss), device)
-        optimiser = torch.optim.SGD(model.parameters(), 0, _MOMENTUM, weight_decay=_WEIGHT_DECAY)
+        optimiser = torch.optim.SGD(_groups(model), 0, _MOMENTUM, weight_decay=_WEIGHT_DECAY)
         weights = self.objective.class_weights
         weights = None if weights is None else weights.to(device)
         mixed = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
@@ -84,7 +88,8 @@ class BudgetTrainer:
             saved_at = time.monotonic()
             for step, inputs, labels in track(self._batches(done), self.label, self.steps - done):
                 seed_everything(self.seed, step)
-                optimiser.param_groups[0]["lr"] = self._learning_rate(step)
+                for group in optimiser.param_groups:
+                    group["lr"] = group["scale"] * self._learning_rate(step)
                 optimiser.zero_grad()
                 with torch.autocast(device.type, torch.bfloat16, enabled=mixed):
                     value = total_loss(inputs, labels.to(device, non_blocking=True), weights, step)
@@ -98,12 +103,39 @@ class BudgetTrainer:
                     saved_at = time.monotonic()
             slot.clear()
         _check_finite(model)
+        self._settle_statistics(model)
         if world_size() > 1:
             # A CPU's BatchNorm statistics differ between the processes.
             model.load_state_dict(from_first({k: v.cpu() for k, v in model.state_dict().items()}))
         seed_everything(self.seed, self.steps + 1)
         model.eval().zero_grad()
+
+    def train_unmodified(self, net: nn.Module) -> None:
+        assert self.unmodified is not None
+        self._spend()
+        net.load_state_dict(self.unmodified().state_dict())
+
+    def _spend(self) -> None:
+        if "steps" in self.counts:
+            raise UserError("The training budget is spent: a method may train only once.")
         self.counts["steps"] = self.steps
+
+    @torch.no_grad()
+    def _settle_statistics(self, model: nn.Module) -> None:
+        """Average each BatchNorm's statistics anew, with all other layers in evaluation mode.
+
+        Whitening by a small batch's own covariance gives another spread than whitening by the
+        moving average, so a BatchNorm after it has learnt statistics that testing never meets.
+        """
+        model.eval()
+        norms = {m: m.momentum for m in model.modules() if isinstance(m, _BatchNorm)}
+        for norm in norms:
+            norm.reset_running_stats()
+            norm.train().momentum = None
+        for inputs in self.objective.inputs.load(islice(self._rows(0), _SETTLING_BATCHES)):
+            model(inputs)
+        for norm, momentum in norms.items():
+            norm.momentum = momentum
 
     def _learning_rate(self, step: int) -> float:
         warm_up = min(1, step / (_WARM_UP_SHARE * self.steps))
@@ -122,6 +154,22 @@ class BudgetTrainer:
         starts = range(0, images - size + 1, size)
         batches = (order[start : start + size] for order in epochs for start in starts)
         return map(own_share, islice(batches, done, self.steps))
+
+
+def _groups(model: nn.Module) -> list[dict[str, Any]]:
+    """Each parameter with the factor on its learning rate.
+
+    Before a normalisation, a filter of length ℓ turns ℓ² times slower under SGD. Weights from
+    LAMB or Adam have ℓ² in the hundreds and would not move at all, so the factor makes up for it.
+    """
+    filters = {m.weight for m in model.modules() if isinstance(m, nn.Conv2d)}
+    return [
+        {
+            "params": [p],
+            "scale": max(1, float(p.detach().square().sum()) / len(p)) if p in filters else 1,
+        }
+        for p in model.parameters()
+    ]
 
 
 def _across_processes(loss: nn.Module, device: torch.device) -> nn.Module:

@@ -73,7 +73,8 @@ def _draw(n: int, random: np.random.RandomState) -> tuple[ClassSplit, ConceptSpl
     images, labels = ImageTensors(torch.from_numpy(pixels)), torch.from_numpy(present)
     classes = labels[:, : len(DECIDING)].long() @ 2 ** torch.arange(len(DECIDING))
     corners = np.concatenate([centres - radii[..., None], centres + radii[..., None]], 2) / SIZE
-    boxes = Boxes(images, *labels.nonzero().T, torch.from_numpy(corners[present].clip(0, 1)))
+    image, concept = labels.nonzero().T
+    boxes = Boxes(images, image, concept, torch.from_numpy(corners[present].clip(0, 1)))
     return ClassSplit(images, classes), ConceptSplit(images, labels), boxes
 
 

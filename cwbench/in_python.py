@@ -1,0 +1,100 @@
+"""`cwbench.benchmark`: the whole harness as one call."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+from torch import nn
+
+from cwbench.api import ConceptMethod, Splits, Task
+from cwbench.datasets import splits_of
+from cwbench.errors import UserError
+from cwbench.leaderboard import flat, grouping
+from cwbench.records import Protocol
+from cwbench.registry import METHODS
+from cwbench.request import Request
+from cwbench.runner import execute, plan
+from cwbench.settings import configure
+
+_NEGATIVES = "(negatives)"
+
+
+def benchmark(
+    model: nn.Module,
+    layer: str,
+    concepts: Mapping[str, Any] | Sequence[Any],
+    train: Any,
+    test: Any,
+    *,
+    negatives: Any = None,
+    methods: Sequence[Any] = ("cw-plus", "probe", "tcav"),
+    protocol: Protocol = "fair",
+    seed: int = 0,
+    settings: Mapping[str, Any] | None = None,
+    metrics: Sequence[str] = (),
+    device: str = "auto",
+    results: str | Path = "results",
+) -> pd.DataFrame:
+    """Score methods on your own network and data, and return one row for each.
+
+    Images are square float tensors (3, h, w), just as `model` takes them, with no random transform.
+
+    Args:
+        model: maps images to class logits. It is copied, never changed.
+        layer: the path of the module whose output is the site.
+        concepts: each concept's images by its name, as a tensor, a dataset or a loader; or a list
+            of `captum.concept.Concept`s. 30% of each are held out for the test.
+        train: a dataset or loader of (image, class index) pairs.
+        test: the same, held out.
+        negatives: images of none of the concepts. The other concepts' images count as negatives
+            in any case.
+        methods: names, method classes or instances, or `captum.concept.Classifier`s.
+        settings: as for `--set`, such as {"train.steps": 200}.
+        metrics: costly metrics to add.
+        results: the folder for the records, which `cwbench leaderboard` reads.
+    """
+    if not isinstance(concepts, Mapping):
+        names = [concept.name for concept in concepts]
+        if len(set(names)) < len(names):
+            raise UserError(f"Each concept needs its own name. Got {', '.join(names)}.")
+        concepts = {concept.name: concept.data_iter for concept in concepts}
+    bank = {**concepts, **({} if negatives is None else {_NEGATIVES: negatives})}
+    chosen = list(concepts)
+
+    class Own(Task):
+        name = "own"
+
+        def load(self, root: Path) -> Splits:
+            return splits_of(train, test, bank, chosen)
+
+    options, classes = dict(settings or {}), []
+    methods = [methods] if isinstance(methods, str) else methods
+    for method in methods:
+        if isinstance(method, ConceptMethod):
+            options |= {
+                f"{method.name}.{key}": getattr(method, key) for key in method.model_fields_set
+            }
+            method = type(method)
+        if not isinstance(method, str):
+            classes.append(METHODS.accept(method, repr(method)))
+    if len(set(classes)) < len(classes):
+        raise UserError("A method is given twice. Call benchmark once for each of its settings.")
+    request = {
+        "task": Own.name,
+        "methods": [method for method in methods if isinstance(method, str)],
+        "layer": f".{layer}",
+        "protocol": protocol,
+        "seed": seed,
+        "settings": options,
+        "metrics": list(metrics),
+        "device": device,
+        "results": results,
+    }
+    records = []
+    for outcome in execute(plan(configure(Request, request), Own(), model, classes)):
+        if outcome.error is not None:
+            raise outcome.error
+        assert outcome.record is not None
+        records.append(outcome.record)
+    return pd.DataFrame([row for board in grouping.group(records) for row in flat.rows(board)])

@@ -1,0 +1,1 @@
+"""The published records, installed as `cwbench_results`."""
