@@ -25,3 +25,53 @@ def shared_data():
     if not folder.is_dir():
         pytest.skip("no samples of the real data: set CWBENCH_TEST_DATA")
     return folder
+
+
+@pytest.fixture(scope="session")
+def tiny():
+    """Settings under which a run on `shapes` takes a second or two."""
+    return {
+        "task.images": 450,
+        "task.pretraining": 60,
+        "train.steps": 12,
+        "train.batch_size": 32,
+    }
+
+
+@pytest.fixture
+def request_for(tiny, tmp_path):
+    from cwbench.request import Request
+
+    def make(methods, settings=None, **options):
+        options = {"task": "shapes", "results": tmp_path / "results", "device": "cpu", **options}
+        return Request(methods=methods.split(","), settings=tiny | (settings or {}), **options)
+
+    return make
+
+
+@pytest.fixture
+def run(request_for):
+    """Runs methods on a tiny `shapes`, and returns their outcomes."""
+    from cwbench.runner import execute, plan
+
+    def run(*args, **options):
+        outcomes = list(execute(plan(request_for(*args, **options))))
+        for outcome in outcomes:
+            if outcome.error is not None:
+                raise outcome.error
+        return outcomes
+
+    return run
+
+
+@pytest.fixture
+def fit(request_for):
+    """Fits one method on a tiny `shapes`."""
+    from cwbench.runner import plan
+    from cwbench.runner.fitting import Fitter
+
+    def fit(*args, **options):
+        planned = plan(request_for(*args, **options))
+        return Fitter(planned.bench).fit(planned.jobs[0].method, planned.request.seed)
+
+    return fit

@@ -1,4 +1,5 @@
 from functools import partial
+from typing import get_args
 
 import torch
 from scipy.stats import rankdata
@@ -6,7 +7,7 @@ from torch import Tensor
 
 from cwbench.api import Features, Method, Readout
 from cwbench.nn import Activation, activation
-from cwbench_baselines._linear import in_chunks
+from cwbench_baselines._linear import balanced, in_chunks
 
 
 class BestFilter(Method):
@@ -16,19 +17,26 @@ class BestFilter(Method):
     view = "cells"
     paper_settings = {"oracle": True}
 
-    activation: Activation = "max-pool-mean"
+    activation: Activation | None = None
+    """None: the best on the training data, or max-pool-mean for the oracle."""
     oracle: bool = False
     """Let the harness choose on the test set, among positive signs only, as the CW paper did."""
 
     def fit(self, train: Features) -> Readout:
         channels = torch.eye(train.x.shape[1])
         if self.oracle:
-            return Readout(channels, activation=self.activation, oracle=True)
-        scores = in_chunks(partial(_both_signs, kind=self.activation), train.x)
-        # For one concept, the AUC grows with the sum of its examples' ranks.
-        ranks = torch.from_numpy(rankdata(scores, axis=0)).double()
-        best = (train.y.T.double() @ ranks).argmax(1)
-        return Readout(torch.cat([channels, -channels])[best], activation=self.activation)
+            return Readout(channels, activation=self.activation or "max-pool-mean", oracle=True)
+        kinds = [self.activation] if self.activation else get_args(Activation)
+        best = {kind: _leads(train, kind).max(1) for kind in kinds}
+        kind = max(kinds, key=lambda kind: float(best[kind].values.sum()))
+        return Readout(torch.cat([channels, -channels])[best[kind].indices], activation=kind)
+
+
+def _leads(train: Features, kind: Activation) -> Tensor:
+    """(k, 2d) for each channel and its negative: (AUC − 1/2) · n/2, from the mean ranks."""
+    ranks = rankdata(in_chunks(partial(_both_signs, kind=kind), train.x), axis=0)
+    contrast = balanced(train.y, torch.ones(train.y.shape)) * (2 * train.y - 1)
+    return contrast.T.double() @ torch.from_numpy(ranks).double()
 
 
 def _both_signs(maps: Tensor, kind: Activation) -> Tensor:

@@ -13,8 +13,16 @@ _HEAD_IMAGES = 10_000
 class ConceptLayer(nn.Linear):
     """Pooled maps to k concept logits."""
 
+    centre: Tensor
+    scale: Tensor
+
+    def __init__(self, channels: int, concepts: int) -> None:
+        super().__init__(2 * channels, concepts)
+        self.register_buffer("centre", torch.zeros(2 * channels))
+        self.register_buffer("scale", torch.ones(()))
+
     def forward(self, maps: Tensor) -> Tensor:
-        return super().forward(_pool(maps))
+        return super().forward((_pool(maps) - self.centre) / self.scale)
 
 
 class Bottleneck(nn.Module):
@@ -24,7 +32,7 @@ class Bottleneck(nn.Module):
         super().__init__()
         self.body, self.layer = body, layer
         channels, self.channel_dim = layout.at(body, layer)
-        self.concepts = ConceptLayer(2 * channels, len(layout.concepts))
+        self.concepts = ConceptLayer(channels, len(layout.concepts))
         self.head = nn.Linear(len(layout.concepts), layout.classes)
 
     def forward(self, inputs: Tensor) -> Tensor:
@@ -75,7 +83,12 @@ def _pool(maps: Tensor) -> Tensor:
 def _warm_start(model: ConceptModel, net: Bottleneck, data: TrainingData) -> None:
     """Fit the two new layers in turn, since the budget is too short to train them from nothing."""
     train = data.features(model, "cells")
-    regression = Logistic(in_chunks(_pool, train.x))
+    pooled = in_chunks(_pool, train.x)
+    # Centred, and with a largest variance of 1, so that the harness's learning rate is stable.
+    centre, scale = pooled.mean(0), Logistic(pooled).variances.max().sqrt().clamp(min=1e-6)
+    net.concepts.centre.copy_(centre)
+    net.concepts.scale.copy_(scale)
+    regression = Logistic((pooled - centre) / scale)
     penalties = 0.3 * regression.variances.mean().expand(train.y.shape[1])
     weight, bias = regression.fit(train.y, balanced(train.y, train.known.float()), penalties)
     net.concepts.weight.copy_(weight.T)

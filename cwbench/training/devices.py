@@ -33,12 +33,10 @@ def resolve_device(name: str) -> torch.device:
 
 
 def describe(device: torch.device) -> str:
-    cpu = f"{platform.machine()}, {torch.get_num_threads()} threads"
-    return (
-        f"{world_size()} × {torch.cuda.get_device_name(device)}; {cpu}"
-        if device.type == "cuda"
-        else cpu
-    )
+    text = f"{platform.machine()} with {torch.get_num_threads()} threads"
+    if device.type == "cuda":
+        text = f"{torch.cuda.get_device_name(device)}, {text}"
+    return text if world_size() == 1 else f"{world_size()} × {text}"
 
 
 def prepare(device: torch.device) -> None:

@@ -1,0 +1,138 @@
+"""What a method may see, and what it may not."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from sklearn.metrics import roc_auc_score
+
+from cwbench.api import Method, Readout
+from cwbench.nn import activation
+from cwbench.registry import METHODS
+from cwbench.runner import execute, plan
+from cwbench_tasks.shapes import Shapes
+
+
+def records(request, task=None, classes=()):
+    outcomes = list(execute(plan(request, task, classes=classes)))
+    assert [outcome.error for outcome in outcomes] == [None] * len(outcomes)
+    return {outcome.name: outcome.record for outcome in outcomes}
+
+
+def altered(change, images=450):
+    class Altered(Shapes):
+        def load(self, root):
+            return change(super().load(root))
+
+    return Altered(images=images, pretraining=60)
+
+
+def spied(request, task=None, **attributes):
+    """The features of each call of `fit`."""
+    seen = []
+
+    class Spy(Method):
+        name = "spy"
+
+        def fit(self, train):
+            seen.append(train)
+            return Readout(torch.randn(len(train.concepts), train.x.shape[1]))
+
+    for key, value in attributes.items():
+        setattr(Spy, key, value)
+    request = request.model_copy(
+        update={"methods": [], "results": request.results / str(attributes)}
+    )
+    records(request, task, [Spy])
+    return seen
+
+
+def test_every_method_is_near_chance_on_shuffled_labels(request_for):
+    def shuffle(splits):
+        generator = torch.Generator().manual_seed(0)
+        train, test = (
+            replace(part, labels=part.labels[torch.randperm(len(part.labels), generator=generator)])
+            for part in (splits.concept_train, splits.concept_test)
+        )
+        return replace(splits, concept_train=train, concept_test=test)
+
+    found = records(request_for("all"), altered(shuffle, images=900))
+    assert found.keys() == {method.name for method in METHODS.available()}
+    for name, record in found.items():
+        assert record.metrics["purity_auc"].value == pytest.approx(0.5, abs=0.045), name
+
+
+@pytest.mark.parametrize("name", ["probe", "cw"])
+def test_test_labels_have_no_say_in_a_fit(name, request_for):
+    def flip(splits):
+        return replace(
+            splits, concept_test=replace(splits.concept_test, labels=~splits.concept_test.labels)
+        )
+
+    straight, flipped = (records(request_for(name), task)[name] for task in (None, altered(flip)))
+    assert straight.metrics["purity_auc"].value + flipped.metrics[
+        "purity_auc"
+    ].value == pytest.approx(1)
+
+
+def test_validation_leaves_the_test_set_unread(request_for):
+    def blind(splits):
+        splits.main_test.images.read = None
+        return splits
+
+    record = records(request_for("lda", validation=True), altered(blind))["lda"]
+    assert record.setup.split == "validation"
+    assert (record.counts["main_train"], record.counts["main_test"]) == (315, 135)
+
+
+def test_under_paper_the_only_negatives_are_main_images(request_for):
+    (fair,) = spied(request_for("random"))
+    paper = spied(request_for("random", protocol="paper"))
+    assert [train.concepts for train in paper] == [(name,) for name in fair.concepts]
+    for train, column in zip(paper, fair.y.T, strict=True):
+        assert train.y.sum() == column.sum()
+        assert (~train.y).sum() + len(train.background) == len(fair.background)
+
+
+def test_unknown_rows_reach_only_a_joint_method(request_for):
+    def hide(splits):
+        known = torch.ones_like(splits.concept_train.labels)
+        known[:100, 0] = False
+        return replace(splits, concept_train=replace(splits.concept_train, known=known))
+
+    apart = spied(request_for("random"), altered(hide))
+    assert [len(train.x) for train in apart] == [350, 450, 450, 450, 450]
+    (joint,) = spied(request_for("random"), altered(hide), joint=True)
+    assert not joint.known[:100, 0].any() and not joint.y[:100, 0].any()
+
+
+def test_only_the_paper_protocol_has_an_oracle_and_an_untrained_network(run):
+    fair, paper = (run("best-filter", protocol=p)[0].record for p in ("fair", "paper"))
+    assert (fair.oracle, fair.counts["steps"]) == (False, 12)
+    assert (paper.oracle, paper.counts["steps"]) == (True, 0)
+    assert fair.conditions() != paper.conditions()
+
+
+def test_the_oracle_takes_the_best_channel_on_the_test_set(fit):
+    fitted = fit("best-filter", protocol="paper")
+    channels = activation(fitted.space.test_maps.tensor("maps"))
+    labels = fitted.space.bench.examples.concept_test.labels
+    best = [max(roc_auc_score(y, channel) for channel in channels.T) for y in labels.T]
+    assert roc_auc_score(labels, fitted.test()[0], average=None) == pytest.approx(best, abs=1e-4)
+
+
+@pytest.mark.parametrize("view", ["pooled", "cells", "flat"])
+def test_changing_features_in_place_harms_no_other_method(view, request_for):
+    (first,) = spied(request_for("random"), view=view)
+    kept = [tensor.clone() for tensor in (first.x, first.y, first.background, first.groups)]
+    for tensor in (first.x, first.y, first.background, first.groups):
+        tensor.zero_()
+    (second,) = spied(request_for("random", seed=0), view=view, joint=True)
+    assert all(map(torch.equal, kept, (second.x, second.y, second.background, second.groups)))
+
+
+def test_fewer_examples_are_really_fewer(fit):
+    fitted = fit("mean-difference")
+    assert fitted.fitter.fit(fitted.method, 0, 5).data.labels.sum(0).tolist() == [5] * 5
+    assert not np.allclose(fitted.refit(examples=5), fitted.test()[0])

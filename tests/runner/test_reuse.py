@@ -1,0 +1,140 @@
+"""The same request gives the same numbers, and nothing stale is ever served."""
+
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+import cwbench
+from cwbench import cache
+from cwbench.backbones import load_backbone
+from cwbench.errors import UserError
+from cwbench.leaderboard import grouping
+from cwbench.records import read_record, read_records
+from cwbench.registry import METRICS
+from cwbench_tasks.shapes import Shapes
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+PLUGIN = """
+from cwbench.api import Method, Readout
+from {helper} import SIGN
+
+class Mine(Method):
+    name = "mine"
+
+    def fit(self, train):
+        return Readout(SIGN * train.y.T.float() @ (train.x - train.x.mean(0)))
+"""
+
+
+def values(outcome):
+    return {name: score.value for name, score in outcome.record.metrics.items()}
+
+
+def test_a_seed_gives_the_same_numbers_from_a_cold_cache_at_any_batch_size(
+    run, tmp_path, monkeypatch
+):
+    def cold(name, limit="40", **options):
+        monkeypatch.setenv("CWBENCH_CACHE", str(tmp_path / name))
+        monkeypatch.setenv("CWBENCH_CACHE_GB", limit)
+        return [values(o) for o in run("cw,tcav", results=tmp_path / f"{name}-results", **options)]
+
+    first = cold("a")
+    assert cold("b") == first
+    # With so small a limit, images and activations are streamed.
+    for other, expected in zip(cold("c", "0.002", batch_size=7), first, strict=True):
+        assert other == pytest.approx(expected, abs=2e-3)
+    assert sum(stat.st_size for stat in cache.contents().values()) <= 2e6
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"seed": 1},
+        {"layer": "4"},
+        {"concepts": ["ring", "bar"]},
+        {"settings": {"activation": "mean"}},
+        {"settings": {"task.seed": 1}},
+        {"settings": {"train.learning_rate": 0.01}},
+    ],
+    ids=str,
+)
+def test_a_finished_run_is_reused_and_a_changed_one_is_not(change, run):
+    (first,), (again,), (changed,) = run("cw"), run("cw"), run("cw", **change)
+    assert (first.reused, again.reused, changed.reused) == (False, True, False)
+    assert values(again) == values(first) != values(changed)
+
+
+def test_weights_are_known_by_their_content(run, tmp_path):
+    state, path, found = (
+        load_backbone("small-cnn", "none", 3).net.state_dict(),
+        tmp_path / "w.safetensors",
+        [],
+    )
+    for _ in range(2):
+        state["stem.0.weight"] = state["stem.0.weight"].flip(0).contiguous()
+        save_file(state, path)
+        found += run("lda", weights=str(path), protocol="paper")
+    assert not found[1].reused
+    assert values(found[0]) != values(found[1])
+
+
+def test_an_edit_to_an_imported_file_is_a_new_method(run, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    (tmp_path / "mine.py").write_text(PLUGIN.format(helper="my_sign"))
+    purities = []
+    for sign in (1, -1, 1):
+        (tmp_path / "my_sign.py").write_text(f"SIGN = {sign}")
+        sys.modules.pop("my_sign", None)
+        (outcome,) = run(f"{tmp_path}/mine.py:Mine")
+        purities.append(values(outcome)["purity_auc"])
+    assert purities[0] + purities[1] == pytest.approx(1)
+    assert outcome.reused
+    (board,) = grouping.group(read_records(tmp_path / "results"))
+    assert board.entries[0].sample("purity_auc").mean == purities[0]
+
+
+def test_metrics_are_added_to_a_finished_run(run):
+    (first,), (more,) = run("ibd"), run("ibd", metrics=["all"])
+    assert not more.reused and more.record.run_id == first.record.run_id
+    assert values(more).items() >= values(first).items()
+    # So weak a network has concepts with no centred similarity to themselves, and so no ratio.
+    expected = {metric.name for metric in METRICS.available()} - {"centred_similarity"}
+    assert values(more).keys() >= expected
+    assert run("ibd")[0].reused
+
+
+def test_a_damaged_record_or_a_lost_checkpoint_is_made_again(run, tmp_path):
+    run("cw")
+    for pattern, harm in (("*.json", lambda p: p.write_text("{")), ("*.safetensors", Path.unlink)):
+        (path,) = (tmp_path / "results").rglob(pattern)
+        harm(path)
+        assert not run("cw")[0].reused
+        assert path.stat().st_size > 100
+
+
+def test_version_1_files_open_whole(tmp_path):
+    path = FIXTURES / "record-1.json"
+    record = read_record(path)
+    assert record.model_dump_json(indent=1).strip() == path.read_text().strip()
+    model = cwbench.load(FIXTURES / "checkpoint-1.safetensors")
+    test = Shapes(**record.setup.task_settings).load(tmp_path).main_test
+    with torch.no_grad():
+        top1 = (model(test.images.pixels).argmax(1) == test.labels).float().mean()
+    assert top1 == pytest.approx(record.metrics["top1"].value, abs=0.01)
+    assert model.concepts == record.setup.concepts
+
+
+def test_a_checkpoint_never_chooses_code_to_run(run, tmp_path):
+    source = "from cwbench_baselines.cw import Cw\nclass Mine(Cw):\n    name = 'mine'\n"
+    (tmp_path / "mine.py").write_text(source)
+    run(f"{tmp_path}/mine.py:Mine")
+    (path,) = (tmp_path / "results").rglob("*.safetensors")
+    with pytest.raises(UserError, match=r"made with mine\.py:Mine"):
+        cwbench.load(path)
+    assert cwbench.load(path, method=f"{tmp_path}/mine.py:Mine").site == "block3.bn1"
+    path.write_bytes(path.read_bytes()[:100])
+    with pytest.raises(UserError, match="not a checkpoint"):
+        cwbench.load(path)

@@ -1,0 +1,96 @@
+import os
+import shutil
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from cwbench import activations, cache
+from cwbench.activations import Stream
+from cwbench.api import ImageTensors
+from cwbench.errors import UserError
+
+PIXELS = torch.arange(20 * 12.0).view(20, 3, 2, 2)
+
+
+@pytest.fixture(autouse=True)
+def empty_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("CWBENCH_CACHE", str(tmp_path))
+
+
+def stream(batch_size=6):
+    parts = [ImageTensors(PIXELS[:7]), ImageTensors(PIXELS[7:])]
+    return Stream.of(parts, 2, torch.device("cpu"), batch_size)
+
+
+def put(name, size=400):
+    return cache.open_or_make(
+        cache.entry("images", name), size, lambda p: p.write_bytes(b"x" * size)
+    )
+
+
+def names():
+    return {path.name for path in cache.contents()}
+
+
+def test_the_least_recently_used_goes_first_and_stays_readable(monkeypatch):
+    monkeypatch.setenv("CWBENCH_CACHE_GB", "1e-6")
+    with put("a"), put("b") as still_open:
+        os.utime(cache.entry("images", "b"), (0, 0))
+        put("c").close()
+        assert names() == {"a", "c"}
+        assert len(still_open.read()) == 400
+
+
+def test_an_interrupted_write_leaves_nothing():
+    def interrupted(path):
+        path.write_bytes(b"half")
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        cache.open_or_make(cache.entry("images", "a"), 9, interrupted)
+    assert not names()
+
+
+def test_what_a_killed_run_left_is_dropped_but_a_live_write_is_not():
+    put("a").close()
+    for name in ("dead", "live"):
+        cache.entry("images", f".{name}.1234.partial").write_bytes(b"half")
+    with cache.lock(cache.entry("images", "live")):
+        put("b").close()
+    assert names() == {"a", "b", ".live.1234.partial"}
+
+
+def test_a_short_disk_is_refused_with_the_cure(monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=10))
+    with pytest.raises(UserError, match="CWBENCH_CACHE"):
+        put("a")
+
+
+@given(st.lists(st.integers(0, 19), min_size=1), st.integers(1, 25), st.booleans())
+def test_a_stream_gives_the_same_rows_cached_or_not(rows, batch_size, cached):
+    doubled = stream(batch_size).through(lambda x: 2 * x, "double")
+    doubled = doubled.cached("Doubling") if cached else doubled
+    assert torch.equal(doubled.take(rows).tensor("Reading"), 2 * PIXELS[rows])
+
+
+def test_large_rows_are_mapped_from_disk_or_refused(monkeypatch):
+    monkeypatch.setattr(activations, "_IN_MEMORY_BYTES", 0)
+    assert torch.equal(stream().take([5, 2]).tensor("Reading"), PIXELS[[5, 2]])
+    assert len(names()) == 1
+    monkeypatch.setenv("CWBENCH_CACHE_GB", "1e-7")
+    with pytest.raises(UserError, match="more than the cache may hold"):
+        stream().tensor("Reading")
+
+
+def test_workers_give_the_batches_in_order(monkeypatch):
+    stored = stream().cached("Decoding")
+    monkeypatch.setattr(activations, "_workers", lambda _: 1)
+    wanted = [np.array([3, 1]), np.array([19]), np.array([0, 8])]
+    assert all(
+        torch.equal(got, PIXELS[rows])
+        for got, rows in zip(stored.load(wanted), wanted, strict=True)
+    )

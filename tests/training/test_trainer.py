@@ -1,0 +1,131 @@
+import copy
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from sklearn.linear_model import LogisticRegression
+from torch import nn
+
+from cwbench import cache
+from cwbench.activations import Stream
+from cwbench.api import ImageTensors
+from cwbench.errors import UserError
+from cwbench.nn import ConceptWhitening
+from cwbench.records import read_records
+from cwbench.training import trainer as training
+from cwbench.training.budget import Budget
+from cwbench.training.head import fit_head
+from cwbench.training.trainer import BudgetTrainer, Objective
+
+
+@pytest.fixture
+def objective():
+    torch.manual_seed(0)
+    labels = torch.randint(3, [400])
+    pixels = torch.randn(400, 3, 2, 2) + torch.eye(3)[labels][..., None, None]
+    return Objective(Stream.of([ImageTensors(pixels)], 2, torch.device("cpu"), 64), labels)
+
+
+def trainer(objective, **budget):
+    return BudgetTrainer(
+        objective, Budget(**{"steps": 30, "batch_size": 8} | budget), 0, "test", "Test"
+    )
+
+
+def network(*middle):
+    return nn.Sequential(
+        nn.Conv2d(3, 16, 1, bias=False), *middle, nn.BatchNorm2d(16), nn.Flatten(), nn.Linear(64, 3)
+    )
+
+
+def test_an_interrupted_run_resumes_to_the_same_network(fit, monkeypatch, tmp_path, capsys):
+    expected = fit("cw", seed=5).test()[0]
+    monkeypatch.setenv("CWBENCH_CACHE", str(tmp_path / "cache"))
+    fit("random", protocol="paper")  # Pretrains.
+    monkeypatch.setattr(training, "CHECKPOINT_SECONDS", 0)
+    rate = BudgetTrainer._learning_rate
+
+    def dying(self, step):
+        if step == 8:
+            raise KeyboardInterrupt
+        return rate(self, step)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(BudgetTrainer, "_learning_rate", dying)
+        fit("cw", seed=5)
+    assert np.array_equal(fit("cw", seed=5).test()[0], expected)
+    assert "resuming after step 7 of 12" in capsys.readouterr().err
+    assert not [path for path in cache.contents() if "unfinished" in path.name]
+
+
+def test_the_budget_is_spent_once(objective):
+    once, net = trainer(objective), network()
+    once.train(net)
+    with pytest.raises(UserError, match="only once"):
+        once.train(net)
+
+
+def test_divergence_is_an_error_and_not_a_result(objective):
+    with pytest.raises(UserError, match="diverged"):
+        trainer(objective, learning_rate=1e30).train(network())
+
+
+def test_long_filters_turn_as_far_as_short_ones(objective):
+    short = network()
+    short[0].weight.data *= 2 / short[0].weight.data.norm(dim=1, keepdim=True)
+    long = copy.deepcopy(short)
+    long[0].weight.data *= 10
+    start = short[0].weight.detach().clone()
+    for net in (short, long):
+        trainer(objective, learning_rate=0.1).train(net)
+    assert torch.allclose(long[0].weight / 10, short[0].weight, atol=0.02)
+    assert (short[0].weight - start).abs().max() > 0.1
+
+
+def test_a_batchnorm_after_cw_ends_with_the_statistics_that_testing_meets(objective):
+    net = network(nn.ReLU(), ConceptWhitening(16))
+    trainer(objective, batch_size=6).train(net)
+    with torch.no_grad():
+        met = net[:3](objective.inputs[np.arange(400)]).var((0, 2, 3)).mean()
+    assert met > 1.5  # Each training batch had a variance of 1 at most.
+    assert net[3].running_var.mean() == pytest.approx(met, rel=0.2)
+
+
+@pytest.mark.parametrize("classes", [2, 3])
+def test_a_fitted_head_agrees_with_scikit_learn(classes, objective):
+    labels, net = objective.labels % classes, nn.Sequential(nn.Flatten(), nn.Linear(12, 4))
+    shifted = objective.inputs.through(lambda x: 30 * x + 100, "shifted")
+    fit_head(net, net[1], Objective(shifted, labels))
+    x = objective.inputs[np.arange(400)].flatten(1)
+    ours = net(30 * x + 100).softmax(1).detach().numpy()
+    assert (
+        abs(ours[:, :classes] - LogisticRegression().fit(x, labels).predict_proba(x)).mean() < 0.03
+    )
+    assert ours[:, classes:].max() < 1e-4
+
+
+def test_torchrun_trains_one_network_on_two_processes(tiny, run, tmp_path):
+    alone = run("cw")[0].record
+    command = [sys.executable, "-m", "torch.distributed.run", "--rdzv-backend=c10d"]
+    command += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    command += ["--nproc-per-node=2", "-m", "cwbench", "run", "--method=cw", "--task=shapes"]
+    command += ["--seed=77", "--device=cpu", "--json", f"--results={tmp_path / 'both'}"]
+    command += [f"--set={key}={value}" for key, value in tiny.items()]
+    done = subprocess.run(
+        command,
+        capture_output=True,
+        text=True,
+        timeout=300,
+        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"},
+    )
+    assert done.returncode == 0, done.stderr
+    (record,) = read_records(tmp_path / "both")
+    assert len(done.stdout.splitlines()) == 1
+    assert record.hardware.startswith("2 × ")
+    assert record.counts == alone.counts
+    assert record.metrics["purity_auc"].value == pytest.approx(
+        alone.metrics["purity_auc"].value, abs=0.03
+    )
