@@ -1,4 +1,4 @@
-"""Captum's TCAV with a seeded hinge-loss classifier: the oracle for ours, and its rival in speed."""
+"""Captum's TCAV with a seeded hinge-loss classifier: our oracle, and our rival in speed."""
 
 import tempfile
 from collections.abc import Sequence

@@ -36,6 +36,9 @@ class ConceptSplit:
     known: Tensor | None = None
     """(n, bank) booleans: False where an example is neither positive nor negative."""
 
+    FEWEST: ClassVar[int] = 5
+    """The examples, and the negatives, that a concept needs in each split."""
+
 
 @dataclass(frozen=True)
 class Boxes:

@@ -36,13 +36,13 @@ def load_backbone(name: str, weights: str | None, classes: int) -> Backbone:
         return _load_named(architectures.canonical(name), weights, classes)
 
 
-def from_module(net: nn.Module, classes: int) -> Backbone:
-    """A copy of a user's trained network."""
+def from_module(net: nn.Module, classes: int, size: int | None = None) -> Backbone:
+    """A copy of a user's trained network, for images of `size` px if that is known."""
     if not isinstance(net, nn.Module):
         raise UserError(f"The network must be a torch.nn.Module, not {type(net).__name__}.")
     with _seeded():
         net = copy.deepcopy(own.unwrap(net))
-        backbone = _describe(type(net).__name__, net, classes)
+        backbone = _describe(type(net).__name__, net, classes, size=size)
         return _finish(backbone, classes, source=structure_digest(net, backbone.head))
 
 
@@ -79,13 +79,15 @@ def _load_own(name: str, spec: str | None, classes: int) -> Backbone:
     return _finish(_untrained(backbone), classes, source)
 
 
-def _describe(name: str, net: nn.Module, classes: int, family: str | None = None) -> Backbone:
+def _describe(
+    name: str, net: nn.Module, classes: int, family: str | None = None, size: int | None = None
+) -> Backbone:
     """`net` as it stands, taken to be trained."""
     net.cpu().float().eval()
     for parameter in net.parameters():
         parameter.requires_grad_(parameter.is_floating_point())
     config = getattr(net, "pretrained_cfg", {})  # timm's description of its networks
-    size = _declared_size(net, config) or (None if family else demanded_size(net))
+    size = size or _declared_size(net, config) or (None if family else demanded_size(net))
     seen = survey(net, size or (_QUICK_SIZE if family in PAPER_WEIGHTS else USUAL_SIZE))
     return Backbone(
         name=name,

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, fx, nn
 from torch.nn.modules.conv import _ConvNd
 
-from cwbench.backbones.survey import evaluating
+from cwbench.nn.capture import evaluating
 
 
 def split(net: nn.Module, path: str, example: Tensor) -> tuple[nn.Module, nn.Module]:
@@ -21,7 +21,7 @@ def split(net: nn.Module, path: str, example: Tensor) -> tuple[nn.Module, nn.Mod
     net.get_submodule(path)
     halves = None
     # Tracing runs the network's code on stand-ins, where anything may go wrong.
-    with evaluating(net), suppress(Exception):
+    with evaluating(net), torch.no_grad(), suppress(Exception):
         halves = next(_splits(net, path, example), None)
     if halves is None:
         return nn.Identity(), net

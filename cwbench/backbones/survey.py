@@ -1,7 +1,6 @@
 """What one forward pass shows of a network."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 
@@ -9,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from cwbench.errors import UserError
+from cwbench.nn.capture import evaluating
 
 USUAL_SIZE = 224
 _COMMON_SIZES = (USUAL_SIZE, 32, 64, 96, 128, 256, 299, 384, 448, 512, 28)
@@ -27,19 +27,6 @@ class Survey:
     def is_site(self, path: str) -> bool:
         shapes = self.outputs.get(path, [])
         return len(shapes) == 1 and shapes[0] is not None
-
-
-@contextmanager
-def evaluating(net: nn.Module) -> Iterator[None]:
-    """Evaluation mode without gradients; each module gets its own mode back."""
-    modes = {module: module.training for module in net.modules()}
-    try:
-        net.eval()
-        with torch.no_grad():
-            yield
-    finally:
-        for module, training in modes.items():
-            module.training = training
 
 
 def survey(net: nn.Module, size: int) -> Survey:
@@ -83,7 +70,7 @@ def _run(net: nn.Module, size: int) -> Tensor:
     images = torch.randn(2, 3, size, size, generator=torch.Generator().manual_seed(0))
     device = next(net.parameters(), images).device
     try:
-        with evaluating(net), torch.random.fork_rng(devices=[]):
+        with evaluating(net), torch.no_grad(), torch.random.fork_rng(devices=[]):
             logits = net(images.to(device))
     except Exception as error:
         cause = str(error).partition("\n")[0]

@@ -19,8 +19,11 @@ def batch_moments(maps: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 
 @torch.no_grad()
-def population_moments(batches: Iterable[Tensor]) -> tuple[Tensor, Tensor]:
-    """Mean (d,) and covariance (d, d) in float64 of a stream of maps (n, d, h, w), in one pass."""
+def population_moments(batches: Iterable[Tensor], alone: bool = False) -> tuple[Tensor, Tensor]:
+    """Mean (d,) and covariance (d, d) in float64 of a stream of maps (n, d, h, w), in one pass.
+
+    Every rank must call it, unless `alone` says that this rank's batches are all the data.
+    """
     count = total = squares = torch.zeros((), dtype=torch.float64)
     for batch in batches:
         maps = arrange(batch)
@@ -36,7 +39,8 @@ def population_moments(batches: Iterable[Tensor]) -> tuple[Tensor, Tensor]:
         squares = squares + spread + cells * mean.outer(mean)
     if not count:
         raise ValueError("There are no batches to calibrate on.")
-    count, total, squares = sum_over_ranks(count.to(total.device), total, squares)
+    if not alone:
+        count, total, squares = sum_over_ranks(count.to(total.device), total, squares)
     if not squares.isfinite().all():
         raise ValueError("The batches to calibrate on give NaN or infinite activations.")
     mean = total / count

@@ -91,7 +91,7 @@ def load(
         if given is None and (":" in saved.removeprefix("timm:") or saved.endswith(".py")):
             raise UserError(f"{path} was made with {saved}. Pass it as {keyword}=.")
     if isinstance(backbone, nn.Module):
-        net = from_module(backbone, len(about.classes)).net
+        net = from_module(backbone, len(about.classes), about.image_size).net
     else:
         net = load_backbone(backbone or about.backbone, "none", len(about.classes)).net
     plugin = configure(METHODS.load(method or about.method), about.settings)

@@ -12,7 +12,6 @@ from cwbench.api import ClassSplit, ConceptSplit, Images, Splits
 from cwbench.errors import UserError, unknown
 from cwbench.files import digest
 
-FEWEST_EXAMPLES = 5
 _VALIDATION_SHARE = 0.3
 _BACKGROUND_IMAGES = 1000
 
@@ -145,8 +144,8 @@ def _check_counts(concepts: Sequence[str], parts: Mapping[str, Rows]) -> None:
         sides = {"examples": part.labels, "negatives": part.known & ~part.labels}
         for side, mask in sides.items():
             for name, count in zip(concepts, mask.sum(0).tolist(), strict=True):
-                if count < FEWEST_EXAMPLES:
+                if count < ConceptSplit.FEWEST:
                     raise UserError(
                         f"The concept {name!r} has too few {split} {side}: {count}, where at "
-                        f"least {FEWEST_EXAMPLES} are needed. Leave it out with --concepts."
+                        f"least {ConceptSplit.FEWEST} are needed. Leave it out with --concepts."
                     )

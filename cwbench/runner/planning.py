@@ -88,7 +88,7 @@ def plan(
         weights = request.weights or splits.weights.get(name.lower())
         backbone = load_backbone(name, weights, len(splits.classes))
     else:
-        backbone = from_module(net, len(splits.classes))
+        backbone = from_module(net, len(splits.classes), splits.image_size)
     default_layer = (
         task.layer if request.backbone in (None, task.backbone) and net is None else None
     )

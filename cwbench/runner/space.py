@@ -58,7 +58,8 @@ class Space:
                 yield seen.pop()
 
         with self.model.editing(keep):
-            mean, covariance = (moment.cpu() for moment in population_moments(maps()))
+            # Under torchrun, only the process that holds the cache's lock comes here.
+            mean, covariance = (moment.cpu() for moment in population_moments(maps(), alone=True))
         with path.open("wb") as file:
             np.savez(file, logits=torch.cat(logits), mean=mean, covariance=covariance)
 

@@ -47,8 +47,9 @@ def fit_head(net: nn.Module, head: nn.Linear, objective: Objective) -> None:
     if len(model.classes_) == 2:
         weight, bias = np.concatenate([-weight, weight]) / 2, np.concatenate([-bias, bias]) / 2
     with torch.no_grad():
+        head.weight.zero_()
         head.weight[model.classes_] = torch.from_numpy(weight).to(head.weight)
         if head.bias is not None:
-            # A class without training images is never predicted.
-            head.bias.fill_(float(bias.min()) - 20)
+            # The fitted logits sum to zero, so a class without training images never wins.
+            head.bias.fill_(-20)
             head.bias[model.classes_] = torch.from_numpy(bias).to(head.bias)

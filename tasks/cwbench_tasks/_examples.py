@@ -16,7 +16,6 @@ ImageSize = Annotated[int, Field(ge=32, le=1024)] | None
 TEST_SHARE = 0.2
 # Rare concepts need more than the usual fifth to be tested at all.
 RARE_TEST_SHARE = 0.4
-MIN_EXAMPLES = 5
 
 
 @dataclass(frozen=True)
@@ -106,13 +105,15 @@ def runnable(splits: Splits) -> Splits:
     for part in (splits.concept_train, splits.concept_test):
         against = ~part.labels if part.known is None else ~part.labels & part.known
         fewest = np.min([fewest, part.labels.sum(0).numpy(), against.sum(0).numpy()], axis=0)
-    enough = [name for name in splits.concepts if fewest[splits.bank.index(name)] >= MIN_EXAMPLES]
+    enough = [
+        name for name in splits.concepts if fewest[splits.bank.index(name)] >= ConceptSplit.FEWEST
+    ]
     rare = ", ".join(repr(name) for name in splits.concepts if name not in enough)
     if not rare or not enough:  # With none left, the harness's own refusal gives the counts.
         return splits
     note = (
-        f"Not run by default: {rare}. A concept needs {MIN_EXAMPLES} examples and "
-        f"{MIN_EXAMPLES} counter-examples in each split."
+        f"Not run by default: {rare}. A concept needs {ConceptSplit.FEWEST} examples and "
+        f"{ConceptSplit.FEWEST} counter-examples in each split."
     )
     return replace(splits, concepts=enough, notes=[*splits.notes, note])
 

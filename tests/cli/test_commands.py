@@ -63,7 +63,8 @@ def test_a_mistake_exits_with_2_before_any_work(options, says, cli, tmp_path, mo
 
 
 def test_more_concepts_than_channels(cli, tmp_path):
-    layers = "nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(4, 8)"
+    layers = "nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.AdaptiveAvgPool2d(1), "
+    layers += "nn.Flatten(), nn.Linear(4, 8)"
     (tmp_path / "net.py").write_text(
         f"from torch import nn\ndef build(): return nn.Sequential({layers})"
     )

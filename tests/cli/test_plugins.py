@@ -5,7 +5,11 @@ from pathlib import Path
 import pytest
 
 DOCS = Path(__file__).parents[2] / "docs"
-HEADER = "import os, torch\nfrom cwbench.api import Method, Readout\nclass Mine(Method):\n    name = 'mine'\n"
+HEADER = """import os, torch
+from cwbench.api import Method, Readout
+class Mine(Method):
+    name = 'mine'
+"""
 
 
 def blocks(page, language):

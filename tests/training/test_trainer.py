@@ -89,9 +89,9 @@ def test_a_batchnorm_after_cw_ends_with_the_statistics_that_testing_meets(object
     net = network(nn.ReLU(), ConceptWhitening(16))
     trainer(objective, batch_size=6).train(net)
     with torch.no_grad():
-        met = net[:3](objective.inputs[np.arange(400)]).var((0, 2, 3)).mean()
+        met = float(net[:3](objective.inputs[np.arange(400)]).var((0, 2, 3)).mean())
     assert met > 1.5  # Each training batch had a variance of 1 at most.
-    assert net[3].running_var.mean() == pytest.approx(met, rel=0.2)
+    assert float(net[3].running_var.mean()) == pytest.approx(met, rel=0.2)
 
 
 @pytest.mark.parametrize("classes", [2, 3])
@@ -118,7 +118,7 @@ def test_torchrun_trains_one_network_on_two_processes(tiny, run, tmp_path):
         command,
         capture_output=True,
         text=True,
-        timeout=300,
+        timeout=150,
         env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"},
     )
     assert done.returncode == 0, done.stderr
