@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install demo test lint
+.PHONY: install demo test lint results
 
 install: $(INSTALLED)
 
@@ -18,6 +18,9 @@ demo: install
 # Most of the tests' tensors are tiny, so two processes of one thread beat one of two.
 test: install
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+
+results: install
+	$(BIN)/python docs/refresh.py
 
 lint: install
 	$(BIN)/ruff check .

@@ -21,6 +21,7 @@ class Options:
     channels_last: bool = False
     autocast: bool = False
     cpu_time: bool = False
+    data: str | None = None
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ def private_folders(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("CWBENCH_CACHE", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("CWBENCH_DATA", str(tmp_path_factory.mktemp("data")))
+        patch.delenv("CWBENCH_CACHE_GB", raising=False)
         yield
 
 

@@ -111,7 +111,7 @@ def _workbench(
         examples,
         backbone,
         setup.layer,
-        budget,
+        budget.for_images(len(examples.main_train.rows)),
         record.protocol,
         balanced,
         device,

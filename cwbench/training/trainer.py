@@ -74,7 +74,7 @@ class BudgetTrainer:
         device = self.objective.inputs.device
         model.to(device).train()
         total_loss = _across_processes(_Loss(model, loss), device)
-        optimiser = torch.optim.SGD(_groups(model), 0, _MOMENTUM, weight_decay=_WEIGHT_DECAY)
+        optimiser = torch.optim.SGD(_groups(model), 0, _MOMENTUM)
         weights = self.objective.class_weights
         weights = None if weights is None else weights.to(device)
         mixed = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
@@ -161,15 +161,14 @@ def _groups(model: nn.Module) -> list[dict[str, Any]]:
 
     Before a normalisation, a filter of length ℓ turns ℓ² times slower under SGD. Weights from
     LAMB or Adam have ℓ² in the hundreds and would not move at all, so the factor makes up for it.
+    It must not speed up their decay.
     """
     filters = {m.weight for m in model.modules() if isinstance(m, nn.Conv2d)}
-    return [
-        {
-            "params": [p],
-            "scale": max(1, float(p.detach().square().sum()) / len(p)) if p in filters else 1,
-        }
-        for p in model.parameters()
-    ]
+    groups = []
+    for p in model.parameters():
+        scale = max(1, float(p.detach().square().sum()) / len(p)) if p in filters else 1
+        groups.append({"params": [p], "scale": scale, "weight_decay": _WEIGHT_DECAY / scale})
+    return groups
 
 
 def _across_processes(loss: nn.Module, device: torch.device) -> nn.Module:

@@ -53,7 +53,7 @@ def test_resnet_logits_are_kept_with_three_sites():
 def test_an_ill_conditioned_site_with_a_large_mean_adds_only_rounding_noise():
     net, x = nn.Sequential(nn.Identity()), torch.randn(64, 4) @ torch.randn(4, 256) + 30
     turn(convert(net, "0", NAMES, [x]))
-    assert_close(net(x), x, atol=1e-4, rtol=0)
+    assert_close(net(x), x, atol=0, rtol=2e-5)
 
 
 def test_vit_logits_are_kept_at_tokens_and_vectors():

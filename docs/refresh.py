@@ -1,0 +1,53 @@
+"""Remakes the tables and pictures that come from the published records: `make results`.
+
+In a page, `<!-- cwbench ARGUMENTS -->` starts a block of that command's output.
+"""
+
+import re
+import shlex
+from pathlib import Path
+
+from typer.testing import CliRunner
+
+from cwbench.cli import app
+from cwbench.leaderboard import grouping, sources
+from cwbench.report import curves
+from cwbench.report.exhibit import Exhibit, styled
+from cwbench.report.palette import Palette
+
+ROOT = Path(__file__).parents[1]
+RESULTS = ROOT / "results"
+PAGES = (ROOT / "README.md", RESULTS / "README.md")
+_BLOCK = re.compile(r"(<!-- cwbench (.*?) -->\n).*?(<!-- end -->)", re.DOTALL)
+
+
+def refreshed(page: str) -> str:
+    return _BLOCK.sub(lambda block: block[1] + _output(block[2]) + block[3], page)
+
+
+def _output(line: str) -> str:
+    arguments = [*shlex.split(line), "--results", str(RESULTS)]
+    done = CliRunner().invoke(app, arguments, env={"COLUMNS": "80"}, catch_exceptions=False)
+    if done.exit_code:
+        raise ValueError(f"cwbench {line}: {done.output}")
+    text = "\n".join(map(str.rstrip, done.stdout.splitlines())) + "\n"
+    return text if "markdown" in arguments else f"```\n{text}```\n"
+
+
+def draw() -> None:
+    everything = grouping.group(sources.load(RESULTS))
+    palette = Palette(everything)
+    _, layers = max(grouping.across(everything, "layer"), key=lambda family: len(family[1]))
+    with styled():
+        for exhibit in (
+            *curves.purity_against_accuracy(layers[-1], palette),
+            *curves.purity_by_layer(layers, palette),
+        ):
+            assert isinstance(exhibit, Exhibit)
+            exhibit.figure.savefig(RESULTS / f"{exhibit.name}.png", dpi=120)
+
+
+if __name__ == "__main__":
+    for path in PAGES:
+        path.write_text(refreshed(path.read_text("utf-8")), "utf-8")
+    draw()
