@@ -8,6 +8,11 @@ class UserError(ValueError):
     """Names a cause and its cure in a line or two. The command line prints it and exits with 2."""
 
 
+def plain(name: str) -> str:
+    """A name without the differences that typing brings: letter case, spaces and underscores."""
+    return " ".join(name.lower().replace("_", " ").split())
+
+
 def unknown(kind: str, name: str, choices: Iterable[str], hint: str = "") -> UserError:
     """The error for a name that is not among `choices`, with the nearest ones."""
     by_lower = {choice.lower(): choice for choice in choices}

@@ -18,6 +18,11 @@ _OUR_MATHEMATICS = (("cwbench", "nn"), ("cwbench", "metrics"))
 _INTERFACES = ("cwbench.api", "pydantic", "abc", "builtins", "typing")
 
 
+def names_code(name: str) -> bool:
+    """Whether loading this name would run a user's file. A stored file must never choose that."""
+    return ":" in name.removeprefix("timm:") or name.endswith(".py")
+
+
 def load_object(spec: str) -> object:
     """The object named by `path/to/file.py:name` or `package.module:name`."""
     where, _, name = spec.rpartition(":")

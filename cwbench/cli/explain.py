@@ -1,6 +1,5 @@
 """`cwbench explain`."""
 
-import os
 import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout
@@ -14,6 +13,7 @@ from cwbench.cli.report import Device, OwnBackbone, OwnWeights, Train
 from cwbench.cli.run import Data
 from cwbench.console import say
 from cwbench.errors import UserError
+from cwbench.folders import require_writable
 
 _FARTHEST_LEVEL = 1000
 
@@ -98,6 +98,4 @@ def _check_out(out: Path, image: Path) -> None:
         raise UserError(f"--out {out} must name a .png or .pdf file.")
     if out.exists() and out.samefile(image):
         raise UserError(f"--out would replace the image {image}. Choose another file.")
-    existing = next(folder for folder in out.absolute().parents if folder.exists())
-    if not (existing.is_dir() and os.access(existing, os.W_OK)):
-        raise UserError(f"Cannot write to the folder {out.parent}. Choose another with --out.")
+    require_writable(out.parent, "--out")

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from cwbench.errors import UserError, unknown
+from cwbench.errors import UserError, plain, unknown
 from cwbench.leaderboard.grouping import Board, Entry, across, partition
 from cwbench.records import Record, read_record, record_path
 
@@ -50,10 +50,6 @@ def checkpoint(results: Path | None, record: Record) -> Path:
 
 def concept_named(name: str, concepts: Sequence[str]) -> str:
     """The runs' own spelling of a concept."""
-
-    def plain(text: str) -> list[str]:
-        return text.lower().replace("_", " ").split()
-
     alike = [concept for concept in concepts if plain(concept) == plain(name)]
     if not alike:
         raise unknown("concept", name, concepts)

@@ -1,6 +1,5 @@
 """Lays the tables and exhibits out in sections, and writes the page and its files."""
 
-import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,6 +9,7 @@ import jinja2
 from cwbench.console import track, warn
 from cwbench.errors import UserError
 from cwbench.files import digest, slug
+from cwbench.folders import require_writable
 from cwbench.leaderboard import flat, tables, wording
 from cwbench.leaderboard.grouping import Board, across, partition
 from cwbench.leaderboard.headings import layer_name
@@ -67,9 +67,7 @@ class Part:
 def check_folder(out: Path) -> None:
     """Refuse before the long work, and rather than replace a page of the user's own."""
     for folder in (out, out / "figures"):
-        existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
-        if not (existing.is_dir() and os.access(existing, os.W_OK)):
-            raise UserError(f"Cannot write to the folder {folder}. Choose another with --out.")
+        require_writable(folder, "--out")
     page = out / "index.html"
     if page.exists() and not (page.is_file() and _SIGNATURE.encode() in page.read_bytes()):
         raise UserError(f"{page} is not a cwbench report. Move it, or choose another --out.")

@@ -18,6 +18,7 @@ from cwbench.registry import METHODS
 from cwbench.runner.network import Normalise, joined
 from cwbench.runner.workbench import Workbench
 from cwbench.settings import configure
+from cwbench.sources import names_code
 
 
 class Description(BaseModel):
@@ -88,7 +89,7 @@ def load(
         ("backbone", backbone, about.backbone),
         ("method", method, about.method),
     ):
-        if given is None and (":" in saved.removeprefix("timm:") or saved.endswith(".py")):
+        if given is None and names_code(saved):
             raise UserError(f"{path} was made with {saved}. Pass it as {keyword}=.")
     if isinstance(backbone, nn.Module):
         net = from_module(backbone, len(about.classes), about.image_size).net

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from cwbench.api import ClassSplit, ConceptSplit, Images, Splits
-from cwbench.errors import UserError, unknown
+from cwbench.errors import UserError, plain, unknown
 from cwbench.files import digest
 
 _VALIDATION_SHARE = 0.3
@@ -114,20 +114,16 @@ def choose_concepts(
     asked: Sequence[str] | None, splits: Splits, groups: Mapping[str, Sequence[str]]
 ) -> list[str]:
     """The bank's own spelling of each concept asked for; a group's name stands for its members."""
-    spelling = {_plain(name): name for name in splits.bank}
+    spelling = {plain(name): name for name in splits.bank}
     chosen: list[str] = []
     for word in splits.concepts if asked is None else asked:
-        for name in [word] if word in splits.bank else groups.get(_plain(word), [word]):
-            if name not in splits.bank and _plain(name) not in spelling:
+        for name in [word] if word in splits.bank else groups.get(plain(word), [word]):
+            if name not in splits.bank and plain(name) not in spelling:
                 raise unknown("concept", name, [*splits.bank, *groups])
-            chosen.append(name if name in splits.bank else spelling[_plain(name)])
+            chosen.append(name if name in splits.bank else spelling[plain(name)])
     if not chosen:
         raise UserError("No concept was chosen. Name some with --concepts a,b,c.")
     return list(dict.fromkeys(chosen))
-
-
-def _plain(name: str) -> str:
-    return " ".join(name.lower().replace("_", " ").split())
 
 
 def _at_most(most: int, labels: np.ndarray) -> np.ndarray:

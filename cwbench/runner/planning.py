@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -18,7 +17,7 @@ from cwbench.console import say, warn
 from cwbench.downloads import load_splits
 from cwbench.errors import UserError, unknown
 from cwbench.files import digest
-from cwbench.folders import cache_folder
+from cwbench.folders import cache_folder, require_writable
 from cwbench.records import Hashes, Record, Setup, read_record, record_path
 from cwbench.registry import METHODS, METRICS, TASKS
 from cwbench.request import Request
@@ -72,7 +71,9 @@ def plan(
     methods = _configured(list(dict.fromkeys(named + others)), request)
     configure(Budget, under("train", request.settings))
     metrics = _metrics(request.metrics, task)
-    _check_folders(request)
+    cache.limit()
+    require_writable(request.results, "--results")
+    require_writable(cache_folder(), "CWBENCH_CACHE")
 
     splits = load_splits(task, request.data)
     _tell(tuple(splits.notes), tuple(splits.skipped))
@@ -182,14 +183,6 @@ def _metrics(asked: Sequence[str], task: Task) -> dict[str, Metric]:
     chosen = [metric for metric in METRICS.available() if metric.default or "all" in asked]
     chosen += [METRICS.load(name) for name in [*task.main_metrics, *asked] if name != "all"]
     return {source_digest(metric): metric() for metric in dict.fromkeys(chosen)}
-
-
-def _check_folders(request: Request) -> None:
-    cache.limit()
-    for folder, option in ((request.results, "--results"), (cache_folder(), "CWBENCH_CACHE")):
-        existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
-        if not (existing.is_dir() and os.access(existing, os.W_OK)):
-            raise UserError(f"Cannot write to the folder {folder}. Choose another with {option}.")
 
 
 def _check_fit(method: ConceptMethod, bench: Workbench) -> None:

@@ -27,7 +27,7 @@ from cwbench.runner.space import Space
 from cwbench.runner.training_data import ConceptData
 from cwbench.runner.workbench import Workbench
 from cwbench.settings import configure
-from cwbench.sources import source_digest
+from cwbench.sources import names_code, source_digest
 from cwbench.training import devices
 from cwbench.training.budget import Budget
 from cwbench.training.trainer import BudgetTrainer
@@ -78,7 +78,7 @@ def reopen(
 
 
 def _named(given: str | None, recorded: str, option: str) -> str:
-    if given is None and (":" in recorded.removeprefix("timm:") or recorded.endswith(".py")):
+    if given is None and names_code(recorded):
         raise UserError(
             f"The run was made with {recorded}, and a record never chooses code to run. "
             f"Name it again with {option}."
