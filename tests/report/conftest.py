@@ -43,7 +43,7 @@ def runs(tmp_path_factory):
     for layer, methods, metrics in (
         (6, ["cw"], ["axis_importance"]),
         (6, ["mean-difference", mine], []),
-        (6, ["probe", "cbm"], ["importance"]),
+        (6, ["cw-plus", "cbm"], ["importance"]),
         (4, ["cw"], []),
     ):
         request = Request(

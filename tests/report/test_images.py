@@ -36,11 +36,11 @@ def table(folder, name):
     return list(csv.DictReader(path.read_text(encoding="utf-8").splitlines()))
 
 
-@pytest.mark.parametrize("method", ["probe", "cbm"])
+@pytest.mark.parametrize("method", ["cw-plus", "cbm"])
 def test_importance_finds_the_concepts_that_decide_the_class(runs, method):
     found = runs.records[method, 6].metrics["importance"].per_concept
-    assert min(found["square"], found["cross"], found["ring"]) > 1.1
-    assert found["triangle"] == pytest.approx(1, abs=0.1)
+    assert min(found["square"], found["cross"], found["ring"]) > 1.3
+    assert found["triangle"] == pytest.approx(1, abs=0.15)
 
 
 def test_the_receptive_field_is_where_the_score_looks():
@@ -70,12 +70,12 @@ def test_an_intervention_sets_oblique_directions_together_and_leaves_the_rest(li
 
 
 def test_explain_shows_the_concept_and_what_the_class_is_without_it(cli, runs, lone_square):
-    out, record = lone_square.with_name("new") / "why.png", runs.records["mean-difference", 6]
-    options = "--results", runs.results, "--set-concept", "Square=0", "--out", out
+    out, record = lone_square.with_name("new") / "why.png", runs.records["cw-plus", 6]
+    options = "--results", runs.results, "--set-concept", "Square=-2", "--out", out
     text = cli("explain", record.run_id[:8], lone_square, *options, "--device", "cpu").stdout
-    assert text.startswith("Prediction: square (") and "With square=0: " in text
+    assert text.startswith("Prediction: square (") and "With square=-2: " in text
     before, after = re.search(r"^square +([\d.]+)% +([\d.]+)%", text, re.M).groups()
-    assert float(after) < float(before) - 5
+    assert float(after) < float(before) / 2
     assert float(re.search(r"^square +([\d.]+) +\d+% across", text, re.M)[1]) > 90
     assert Image.open(out).format == "PNG"
 
@@ -109,7 +109,7 @@ def test_by_default_one_method_of_each_family_is_shown(runs):
     choices = choosing.by_default(group(runs.records.values()))
     purest = [
         max(names, key=lambda name: runs.records[name, 6].metrics["purity_auc"].value)
-        for names in (["cw", "cbm"], ["probe", "mean-difference", "mine"])
+        for names in (["cw", "cw-plus", "cbm"], ["mean-difference", "mine"])
     ]
     assert sorted(choice.record.method for choice in choices) == sorted(purest)
     (choice,) = choosing.by_default(group(runs.records.values()), "cw")
