@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate, takewhile
 
 from cwbench.leaderboard.grouping import HEADLINE, Board, Entry, across, mixed_sources
 from cwbench.leaderboard.headings import labels, layer_name
@@ -15,7 +16,7 @@ class Cell:
     estimate: Estimate
     seeds: int
     best: bool
-    """The best of its column, or tied with it."""
+    """The best of its column, or tied with it as every better value is."""
     shared: bool
     """Identical to another row's, as in a space that both methods read."""
 
@@ -125,20 +126,23 @@ def _ranks(samples: Samples, protocol: Protocol, direction: Direction) -> dict[i
     """Ranks by row number, best value first."""
     ordered = _best_first(samples, direction)
     values = list(ordered.values())
-    return {
-        row: 1 + sum(not _tied(better, values[place], protocol) for better in values[:place])
-        for place, row in enumerate(ordered)
-    }
+    ranks = (
+        1 + sum(not _tied(better, sample, protocol) for better in values[:place])
+        for place, sample in enumerate(values)
+    )
+    # A noisy row ties with everything, which must not lift it over a better value.
+    return dict(zip(ordered, accumulate(ranks, max), strict=True))
 
 
 def _cells(samples: Samples, protocol: Protocol, direction: Direction) -> list[Cell | None]:
     present = list(_best_first(samples, direction).values())
     contest = direction != "neither" and len(present) > 1
+    leaders = list(takewhile(lambda sample: _tied(sample, present[0], protocol), present))
     return [
         Cell(
             estimate=over_seeds(sample, protocol),
             seeds=len(sample.seeds),
-            best=contest and _tied(sample, present[0], protocol),
+            best=contest and any(sample is leader for leader in leaders),
             shared=any(other is not sample and identical(sample, other) for other in present),
         )
         if sample

@@ -104,6 +104,14 @@ def test_noise_between_seeds_turns_a_lead_into_a_tie(record):
     assert ranks([0.79, 0.82, 0.85]) == [1, 1]
 
 
+def test_noise_never_lifts_a_row_over_a_better_value(record):
+    purities = {"a": [0.9, 0.9], "b": [0.8, 0.8], "noisy": [0.45, 0.65]}
+    runs = [record(name, p, seed) for name in purities for seed, p in enumerate(purities[name])]
+    table = only_table(runs)
+    assert [(row.entry.label, row.rank) for row in table.rows] == [("a", 1), ("b", 2), ("noisy", 2)]
+    assert [cell.best for cell in column(table, "purity_auc").values()] == [True, False, False]
+
+
 def test_post_hoc_methods_tie_on_their_space_whatever_their_seeds(record):
     table = only_table([record("cw"), record("tcav"), record("ibd"), record("ibd", seed=1)])
     marks = {name: (c.best, c.shared) for name, c in column(table, "similarity_ratio").items()}
