@@ -26,7 +26,7 @@ def tables(options: Options) -> Iterator[Table]:
         for count in CONCEPT_COUNTS:
             alignments[f"CW at {layer}, {count} concepts"] = alignment(path, count, x, options)
 
-    rows = measure(steps, options, rounds=5)
+    rows = measure(steps, options, rounds=12)
     # An alignment weighs a twentieth in the result, so it needs fewer rounds.
     for name, aligning in measure(alignments, options, rounds=1).items():
         rows[name] = rows[name.partition(",")[0]].plus(aligning, every=ALIGN_EVERY)
