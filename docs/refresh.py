@@ -1,4 +1,4 @@
-"""Remakes the tables and pictures that come from the published records: `make results`.
+"""Remakes the tables and the picture that come from the published records: `make results`.
 
 In a page, `<!-- cwbench ARGUMENTS -->` starts a block of that command's output.
 """
@@ -39,10 +39,7 @@ def draw() -> None:
     palette = Palette(everything)
     _, layers = max(grouping.across(everything, "layer"), key=lambda family: len(family[1]))
     with styled():
-        for exhibit in (
-            *curves.purity_against_accuracy(layers[-1], palette),
-            *curves.purity_by_layer(layers, palette),
-        ):
+        for exhibit in curves.purity_by_layer(layers, palette):
             assert isinstance(exhibit, Exhibit)
             exhibit.figure.savefig(RESULTS / f"{exhibit.name}.png", dpi=120)
 

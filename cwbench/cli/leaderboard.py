@@ -80,6 +80,8 @@ def leaderboard(
         shown = [table for name in chosen for table in tables.by_layer(boards, name)]
     else:
         shown = [tables.overview(board, names or None) for board in boards]
+    if names:
+        shown = [filled for table in shown if (filled := tables.without_empty_rows(table)).rows]
     if not shown:
         raise UserError(f"These records have no values by {by}. Choose others with --metrics.")
     if format is Format.table:

@@ -1,7 +1,7 @@
 """Boards laid out as rows and columns, with ranks and ties. No format is chosen here."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate, takewhile
 
 from cwbench.leaderboard.grouping import HEADLINE, Board, Entry, across, mixed_sources
@@ -93,6 +93,10 @@ def by_layer(boards: Sequence[Board], metric: str) -> list[Table]:
             notes += [f"At {name}: {note}" for note in board.notes]
         tables.append(_table(f"{metric} by layer: {heading}", entries, columns, notes, False))
     return tables
+
+
+def without_empty_rows(table: Table) -> Table:
+    return replace(table, rows=[row for row in table.rows if any(row.cells)])
 
 
 def _table(

@@ -39,6 +39,15 @@ def test_the_table_fits_80_columns_with_directions_intervals_and_seeds(save, cli
     assert ends == [round(row["purity_auc_low"], 3), round(row["purity_auc_high"], 3)]
 
 
+def test_chosen_metrics_leave_out_the_rows_and_tables_that_lack_them(save, cli):
+    save("cw", metrics={"bypass": {"value": 0.9}})
+    save("tcav")
+    save("ibd", protocol="paper")
+    text = cli("leaderboard", "--metrics", "bypass").stdout
+    assert "0.900" in text
+    assert "tcav" not in text and "paper" not in text
+
+
 def test_columns_that_do_not_fit_continue_below(save, cli):
     save("cw", metrics={f"metric_{i}": {"value": 0.101 + i} for i in range(20)})
     text = cli("leaderboard", "--metrics", "all").stdout
