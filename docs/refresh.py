@@ -1,6 +1,7 @@
 """Remakes the tables and the picture that come from the published records: `make results`.
 
-In a page, `<!-- cwbench ARGUMENTS -->` starts a block of that command's output.
+In a page, `<!-- cwbench ARGUMENTS -->` starts a block of that command's output. With ` | first`
+after the arguments, the block keeps only the first Markdown table.
 """
 
 import re
@@ -18,6 +19,9 @@ from cwbench.report.palette import Palette
 ROOT = Path(__file__).parents[1]
 RESULTS = ROOT / "results"
 PAGES = (ROOT / "README.md", RESULTS / "README.md")
+DRAWN = ("cw", "tcav", "ibd", "best-filter", "cw-plus", "probe")
+"""The paper's four and the best of each family: all twelve would hide each other."""
+_FIRST = " | first"
 _BLOCK = re.compile(r"(<!-- cwbench (.*?) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 
@@ -26,6 +30,8 @@ def refreshed(page: str) -> str:
 
 
 def _output(line: str) -> str:
+    if line.endswith(_FIRST):
+        return _output(line.removesuffix(_FIRST)).partition("\n### ")[0]
     arguments = [*shlex.split(line), "--results", str(RESULTS)]
     done = CliRunner().invoke(app, arguments, env={"COLUMNS": "80"}, catch_exceptions=False)
     if done.exit_code:
@@ -35,9 +41,10 @@ def _output(line: str) -> str:
 
 
 def draw() -> None:
-    everything = grouping.group(sources.load(RESULTS))
-    palette = Palette(everything)
-    _, layers = max(grouping.across(everything, "layer"), key=lambda family: len(family[1]))
+    records = sources.load(RESULTS)
+    palette = Palette(grouping.group(records))
+    drawn = grouping.group([r for r in records if r.method in DRAWN and not r.changed_settings])
+    _, layers = max(grouping.across(drawn, "layer"), key=lambda family: len(family[1]))
     with styled():
         for exhibit in curves.purity_by_layer(layers, palette):
             assert isinstance(exhibit, Exhibit)
