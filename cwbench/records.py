@@ -74,6 +74,8 @@ class Setup(Part):
 class Hashes(Part):
     data: str = ""
     weights: str = ""
+    pretrained: str = ""
+    """What random `weights` were pretrained into, which differs from machine to machine."""
     method: str = ""
     metrics: dict[str, str] = {}
 
@@ -113,7 +115,7 @@ class Record(Part):
             "split": self.setup.split,
             "data": self.hashes.data,
             "backbone": self.setup.backbone,
-            "weights": self.hashes.weights,
+            "weights": self.hashes.pretrained or self.hashes.weights,
             "layer": self.setup.layer,
             "concepts": sorted(self.setup.concepts),
             "budget": self.setup.budget,

@@ -73,6 +73,6 @@ def fit(request_for):
 
     def fit(*args, **options):
         planned = plan(request_for(*args, **options))
-        return Fitter(planned.bench).fit(planned.jobs[0].method, planned.request.seed)
+        return Fitter(planned.bench).fit(planned.methods[0], planned.request.seed)
 
     return fit

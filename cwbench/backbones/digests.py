@@ -3,7 +3,9 @@
 import hashlib
 import inspect
 import marshal
+from collections.abc import Mapping
 from types import FunctionType
+from typing import Any
 
 import torch
 from torch import nn
@@ -11,15 +13,15 @@ from torch import nn
 from cwbench import files
 
 
-def tensors_digest(net: nn.Module, without: str | None) -> str:
+def tensors_digest(state: Mapping[str, Any], without: str | None = None) -> str:
     """Of the parameters and statistics, apart from those of the module `without`."""
     content = hashlib.sha256()
-    for key, tensor in sorted(net.state_dict().items()):
+    for key, tensor in sorted(state.items()):
         # Old checkpoints lack the counters, which do not change what the network computes.
         skipped = key.endswith("num_batches_tracked") or key.rpartition(".")[0] == without
         if isinstance(tensor, torch.Tensor) and not skipped:
             content.update(f"{key}{tuple(tensor.shape)}".encode())
-            content.update(tensor.contiguous().numpy().data)
+            content.update(tensor.cpu().contiguous().numpy().data)
     return content.hexdigest()
 
 

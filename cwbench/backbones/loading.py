@@ -181,7 +181,7 @@ def _finish(backbone: Backbone, classes: int, source: str = "") -> Backbone:
     for key, tensor in (*net.named_parameters(), *net.named_buffers()):
         if tensor.numel() and tensor.max().isnan():
             raise UserError(f"The weights of {backbone.name} hold NaN in {key}. Use other ones.")
-    content = tensors_digest(net, without=head if fresh else None)
+    content = tensors_digest(net.state_dict(), without=head if fresh else None)
     digest = files.digest(content, backbone.mean, backbone.std, source)
     return replace(backbone, needs_head=fresh and backbone.pretrained, digest=digest)
 

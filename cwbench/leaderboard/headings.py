@@ -12,7 +12,7 @@ def headings(records: Sequence[Record], omit: str = "") -> list[str]:
     kinds = [(r.task, r.protocol, r.setup.backbone, r.setup.split) for r in records]
     texts = _extend(texts, kinds, [_details(record) for record in records])
     hashes = [
-        {"data": r.hashes.data, "weights": r.hashes.weights}
+        {"data": r.hashes.data, "weights": r.conditions()["weights"]}
         | ({} if omit == "layer" else {"site": r.setup.layer})
         for r in records
     ]

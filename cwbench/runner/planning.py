@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -54,7 +54,15 @@ class Job:
 class Plan:
     request: Request
     bench: Workbench
-    jobs: list[Job]
+    task: str
+    setup: Setup
+    methods: list[ConceptMethod]
+    metrics: dict[str, Metric]
+
+    def jobs(self) -> list[Job]:
+        """As things stand: until random weights are pretrained, no earlier run is recognised."""
+        pretrained = self.bench.known_pretrained_digest()
+        return [_job(method, self, pretrained) for method in self.methods]
 
 
 def plan(
@@ -127,7 +135,7 @@ def plan(
         ),
         task_settings=task.model_dump(mode="json"),
     )
-    jobs = []
+    fitting = []
     for method in methods:
         try:
             _check_fit(method, bench)
@@ -136,8 +144,8 @@ def plan(
                 raise
             warn(f"{error} It is left out.")
         else:
-            jobs.append(_job(method, metrics, task.name, setup, bench, request))
-    return Plan(request, bench, jobs)
+            fitting.append(method)
+    return Plan(request, bench, task.name, setup, fitting, metrics)
 
 
 @functools.lru_cache(maxsize=1)
@@ -196,19 +204,16 @@ def _check_fit(method: ConceptMethod, bench: Workbench) -> None:
         checked_model(method, model)
 
 
-def _job(
-    method: ConceptMethod,
-    metrics: Mapping[str, Metric],
-    task: str,
-    setup: Setup,
-    bench: Workbench,
-    request: Request,
-) -> Job:
+def _job(method: ConceptMethod, plan: Plan, pretrained: str) -> Job:
+    request, bench, task, setup = plan.request, plan.bench, plan.task, plan.setup
     kind, settings = type(method), method.model_dump(mode="json")
     defaults = {key: field.default for key, field in kind.model_fields.items()}
     defaults |= _defaults(kind, request)
     hashes = Hashes(
-        data=bench.examples.digest, weights=bench.weights_digest, method=source_digest(kind)
+        data=bench.examples.digest,
+        weights=bench.weights_digest,
+        pretrained=pretrained,
+        method=source_digest(kind),
     )
     record = Record(
         schema_version=1,
@@ -237,6 +242,6 @@ def _job(
     with suppress(UserError):
         record = read_record(path)
     done = record.hashes.metrics.values()
-    pending = {key: metric for key, metric in metrics.items() if key not in done}
+    pending = {key: metric for key, metric in plan.metrics.items() if key not in done}
     saved = request.checkpoints and isinstance(method, IntrinsicMethod)
     return Job(method, record, pending, path.with_suffix(".safetensors") if saved else None)

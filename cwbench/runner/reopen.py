@@ -72,6 +72,8 @@ def reopen(
     bench = _workbench(record, data, backbone_name, given, trains=given.train and not saved)
     devices.prepare(bench.device)
     if saved is None:
+        what = "the network, whose pretraining differs between machines"
+        _require_same("hashes.pretrained", record.hashes.pretrained, bench.pretrained_digest, what)
         return Fitter(bench).fit(method, record.seed)
     loaded = checkpoints.load(saved, backbone=backbone_name, method=method_name)
     return _restored(record, bench, method, loaded)
@@ -171,7 +173,7 @@ def _restored(
     for field, found in (("layer", loaded.site), ("concepts", loaded.concepts)):
         _require_same(f"setup.{field}", getattr(record.setup, field), found, "the checkpoint")
     front, back = loaded.to(bench.device).net.children()
-    bench.front = front
+    bench.front, bench.pretrained_digest = front, record.hashes.pretrained
     model = ConceptModel(back, loaded.layer.removeprefix("back."), loaded.readout).eval()
     space = Space(bench, model, digest(bench.key, record.run_id), record.counts, shared=False)
     return Fitted(Fitter(bench), method, ConceptData(bench, record.seed), space, model.readout)

@@ -34,7 +34,7 @@ def trial(method: str, settings: Mapping[str, str]) -> Iterator[str]:
             results=Path(tempfile.gettempdir()),
         )
         planned = plan(request)
-        return Fitter(planned.bench).fit(planned.jobs[0].method, seed=0)
+        return Fitter(planned.bench).fit(planned.methods[0], seed=0)
 
     with _scratch_cache(method):
         first = fit()

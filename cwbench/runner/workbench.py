@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from cwbench.activations import Stream
 from cwbench.api import ConceptModel, Images, Layout, Splits
 from cwbench.backbones import Backbone, split
+from cwbench.backbones.digests import tensors_digest
 from cwbench.errors import UserError
 from cwbench.files import digest
 from cwbench.records import Protocol
@@ -20,7 +21,7 @@ from cwbench.runner.network import Normalise, channels_last
 from cwbench.training.budget import Budget
 from cwbench.training.devices import seed_everything
 from cwbench.training.head import fit_head
-from cwbench.training.states import claim
+from cwbench.training.states import claim, peek
 from cwbench.training.trainer import BudgetTrainer, Objective
 
 RECIPE = 1
@@ -49,15 +50,34 @@ class Workbench:
 
     @cached_property
     def weights_digest(self) -> str:
-        """The head and any pretraining follow from the weights and the data, on any machine."""
         pretraining = None if self.backbone.pretrained else self.budget.pretraining
         return digest(self.backbone.digest, pretraining)
 
     @cached_property
+    def pretrained_digest(self) -> str:
+        """Pretrains random weights, and names the outcome. Empty if the weights came trained.
+
+        Training from scratch magnifies rounding errors, so another processor or thread count gives
+        another network, whose scores must not be ranked with this one's.
+        """
+        if self.backbone.pretrained:
+            return ""
+        self._once("pretrained", self._placed, self._pretrain)
+        return digest(tensors_digest(self._placed.state_dict()))
+
+    def known_pretrained_digest(self) -> str:
+        """`pretrained_digest` if that needs no training, and otherwise empty."""
+        if "pretrained_digest" in vars(self) or self.backbone.pretrained:
+            return self.pretrained_digest
+        saved = peek(digest(self._origin, "pretrained"))
+        return digest(tensors_digest(saved["weights"])) if saved else ""
+
+    @cached_property
     def key(self) -> str:
         """Names the network that every method starts from."""
-        data = self.examples.main_train.digest(), self.image_size, self.balanced
-        return digest(RECIPE, self.backbone.name, self.weights_digest, data, self.device.type)
+        if self.backbone.pretrained:
+            return self._origin
+        return digest(self._origin, self.pretrained_digest)
 
     @cached_property
     def halves(self) -> tuple[nn.Module, nn.Module]:
@@ -87,9 +107,7 @@ class Workbench:
     def front(self) -> nn.Module:
         """From pixels to the input of the back."""
         front, _ = self.halves
-        net = channels_last(self.backbone.net.to(self.device), self._example())
-        if not self.backbone.pretrained:
-            self._once("pretrained", net, self._pretrain)
+        _ = self._placed, self.pretrained_digest  # Both change the front's modules in place.
         return nn.Sequential(self._normalise, front).to(self.device).eval()
 
     @cached_property
@@ -155,6 +173,16 @@ class Workbench:
         return model.to(self.device).eval(), key, trainer.counts
 
     @cached_property
+    def _origin(self) -> str:
+        """Names all that the head's fit and the pretraining start from."""
+        data = self.examples.main_train.digest(), self.image_size, self.balanced
+        return digest(RECIPE, self.backbone.name, self.weights_digest, data, self.device.type)
+
+    @cached_property
+    def _placed(self) -> nn.Module:
+        return channels_last(self.backbone.net.to(self.device), self._example())
+
+    @cached_property
     def _normalise(self) -> nn.Module:
         return Normalise(self.backbone.mean, self.backbone.std).to(self.device)
 
@@ -194,11 +222,11 @@ class Workbench:
         pixels = self.pixels(train.images).cached("Decoding the main training images", "images")
         objective = self._objective(pixels.take(train.rows).through(self._normalise, "normalise"))
         budget = Budget(steps=self.budget.pretraining, learning_rate=_PRETRAINING_RATE)
-        trainer = BudgetTrainer(objective, budget, 0, self.key, "Pretraining the network")
+        trainer = BudgetTrainer(objective, budget, 0, self._origin, "Pretraining the network")
         trainer.train(self.backbone.net)
 
     def _once(self, what: str, module: nn.Module, fit: Callable[[], None]) -> None:
-        with claim(digest(self.key, what)) as slot:
+        with claim(digest(self._origin, what)) as slot:
             if saved := slot.load():
                 module.load_state_dict(saved["weights"])
             else:

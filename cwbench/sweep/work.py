@@ -21,9 +21,10 @@ class Result:
 def survey(request: Request) -> dict[str, bool]:
     """Whether each method's run is finished. A mistake in the request raises `UserError`."""
     try:
-        # Run ids do not depend on the device, and the GPUs are the workers'.
+        # The GPUs are the workers'. Runs on a network that a GPU pretrained look unfinished from
+        # here, and the workers then reuse them.
         plan = runner.plan(request.model_copy(update={"device": "cpu"}))
-        return {job.name: job.finished for job in plan.jobs}
+        return {job.name: job.finished for job in plan.jobs()}
     except UserError as error:
         raise UserError(f"{error} (In the job: {describe(request)}.)") from None
 
@@ -34,7 +35,7 @@ def work(request: Request) -> list[Result]:
     names = request.methods
     try:
         plan = runner.plan(request)
-        names = [job.name for job in plan.jobs]
+        names = [method.name for method in plan.methods]
         for outcome in runner.execute(plan):
             if outcome.error is not None:
                 results += failed([outcome.name], outcome.error)

@@ -34,9 +34,18 @@ class Slot:
             self.path.unlink(missing_ok=True)
 
 
+def peek(key: str) -> dict[str, Any] | None:
+    """What is there now, without waiting for a run that is training it."""
+    return Slot(_path(key)).load()
+
+
 @contextmanager
 def claim(key: str) -> Iterator[Slot]:
     """Another run that wants the same network waits here, and then finds it trained."""
-    path = cache.entry("networks", f"{key}.pt")
+    path = _path(key)
     with cache.lock(path) if rank() == 0 else nullcontext():
         yield Slot(path)
+
+
+def _path(key: str) -> Path:
+    return cache.entry("networks", f"{key}.pt")

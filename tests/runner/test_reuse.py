@@ -11,9 +11,10 @@ import cwbench
 from cwbench import cache
 from cwbench.backbones import load_backbone
 from cwbench.errors import UserError
-from cwbench.leaderboard import grouping
+from cwbench.leaderboard import comparison, grouping
 from cwbench.records import read_record, read_records
 from cwbench.registry import METRICS
+from cwbench.runner.reopen import reopen
 from cwbench_tasks.shapes import Shapes
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -79,6 +80,38 @@ def test_weights_are_known_by_their_content(run, tmp_path):
         found += run("lda", weights=str(path), protocol="paper")
     assert not found[1].reused
     assert values(found[0]) != values(found[1])
+
+
+def test_networks_that_two_machines_pretrained_are_kept_apart(run, tmp_path, monkeypatch):
+    (here,) = run("lda")
+    monkeypatch.setenv("CWBENCH_CACHE", str(tmp_path / "another machine"))
+    # A slightly different rate stands in for another processor's rounding.
+    monkeypatch.setattr("cwbench.runner.workbench._PRETRAINING_RATE", 0.1001)
+    there, _ = run("lda,random")
+    assert not there.reused and values(there) != values(here)
+
+    records = read_records(tmp_path / "results")
+    boards = grouping.group(records)
+    assert sorted(len(board.entries) for board in boards) == [1, 2]
+    assert boards[0].heading != boards[1].heading
+    sides = [comparison.find(name, lambda: records) for name in (here.record.run_id, "random")]
+    with pytest.raises(UserError, match="differ in weights"):
+        comparison.compare(*sides, "purity_auc")
+    with pytest.raises(UserError, match="pretraining differs"):
+        reopen(here.record)
+
+
+def test_a_network_pretrained_again_is_not_served_the_lost_one_s_work(run, tmp_path, monkeypatch):
+    def lda(name):
+        return values(run("lda", results=tmp_path / name)[0])
+
+    monkeypatch.setenv("CWBENCH_CACHE", str(tmp_path / "used"))
+    lda("first")
+    min((tmp_path / "used").rglob("*.pt"), key=lambda path: path.stat().st_mtime_ns).unlink()
+    monkeypatch.setattr("cwbench.runner.workbench._PRETRAINING_RATE", 0.1001)
+    again = lda("again")
+    monkeypatch.setenv("CWBENCH_CACHE", str(tmp_path / "cold"))
+    assert again == lda("cold-results")
 
 
 def test_an_edit_to_an_imported_file_is_a_new_method(run, tmp_path, monkeypatch):
