@@ -32,9 +32,8 @@ class Outcome:
 def execute(plan: Plan) -> Iterator[Outcome]:
     """A method that fails does not stop the others."""
     devices.prepare(plan.bench.device)
-    _ = plan.bench.pretrained_digest  # The run ids depend on it.
     fitter = Fitter(plan.bench)
-    for job in plan.jobs():
+    for job in plan.jobs(plan.bench.pretrained_digest):
         if devices.from_first(job.finished):
             _make_current(job.record, plan.request.results)
             yield Outcome(job.name, job.record, reused=True)

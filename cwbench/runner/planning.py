@@ -59,9 +59,8 @@ class Plan:
     methods: list[ConceptMethod]
     metrics: dict[str, Metric]
 
-    def jobs(self) -> list[Job]:
-        """As things stand: until random weights are pretrained, no earlier run is recognised."""
-        pretrained = self.bench.known_pretrained_digest()
+    def jobs(self, pretrained: str) -> list[Job]:
+        """The run ids depend on `pretrained`, the bench's digest of the network it pretrains."""
         return [_job(method, self, pretrained) for method in self.methods]
 
 

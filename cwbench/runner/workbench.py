@@ -65,11 +65,9 @@ class Workbench:
         self._once("pretrained", self._placed, self._pretrain)
         return digest(tensors_digest(self._placed.state_dict()))
 
-    def known_pretrained_digest(self) -> str:
-        """`pretrained_digest` if that needs no training, and otherwise empty."""
-        if "pretrained_digest" in vars(self) or self.backbone.pretrained:
-            return self.pretrained_digest
-        saved = peek(digest(self._origin, "pretrained"))
+    def peek_pretrained_digest(self) -> str:
+        """`pretrained_digest` if the cache has that network, and otherwise empty."""
+        saved = None if self.backbone.pretrained else peek(digest(self._origin, "pretrained"))
         return digest(tensors_digest(saved["weights"])) if saved else ""
 
     @cached_property

@@ -24,7 +24,7 @@ def survey(request: Request) -> dict[str, bool]:
         # The GPUs are the workers'. Runs on a network that a GPU pretrained look unfinished from
         # here, and the workers then reuse them.
         plan = runner.plan(request.model_copy(update={"device": "cpu"}))
-        return {job.name: job.finished for job in plan.jobs()}
+        return {job.name: job.finished for job in plan.jobs(plan.bench.peek_pretrained_digest())}
     except UserError as error:
         raise UserError(f"{error} (In the job: {describe(request)}.)") from None
 
