@@ -4,12 +4,12 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from cwbench.in_python import benchmark
     from cwbench.runner.checkpoint import load
+    from cwbench.runner.in_python import benchmark
 
 __all__ = ["benchmark", "load"]
 
-_HOMES = {"benchmark": "cwbench.in_python", "load": "cwbench.runner.checkpoint"}
+_HOMES = {"benchmark": "cwbench.runner.in_python", "load": "cwbench.runner.checkpoint"}
 
 
 def __getattr__(name: str) -> Any:

@@ -41,7 +41,7 @@ def tiny():
 
 @pytest.fixture
 def request_for(tiny, tmp_path):
-    from cwbench.request import Request
+    from cwbench.runner.request import Request
 
     def make(methods, settings=None, **options):
         options = {"task": "shapes", "results": tmp_path / "results", "device": "cpu", **options}
@@ -53,7 +53,8 @@ def request_for(tiny, tmp_path):
 @pytest.fixture
 def run(request_for):
     """Runs methods on a tiny `shapes`, and returns their outcomes."""
-    from cwbench.runner import execute, plan
+    from cwbench.runner.execution import execute
+    from cwbench.runner.planning import plan
 
     def run(*args, **options):
         outcomes = list(execute(plan(request_for(*args, **options))))
@@ -68,8 +69,8 @@ def run(request_for):
 @pytest.fixture
 def fit(request_for):
     """Fits one method on a tiny `shapes`."""
-    from cwbench.runner import plan
     from cwbench.runner.fitting import Fitter
+    from cwbench.runner.planning import plan
 
     def fit(*args, **options):
         planned = plan(request_for(*args, **options))

@@ -15,7 +15,7 @@ from cwbench.api.model import ConceptModel, Layout
 from cwbench.api.plugin import Plugin
 from cwbench.api.readout import Readout
 from cwbench.api.task import Boxes, ClassSplit, ConceptSplit, Download, MissingData, Splits, Task
-from cwbench.errors import UserError
+from cwbench.support.errors import UserError
 
 __all__ = [
     "Boxes",

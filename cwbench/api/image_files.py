@@ -26,10 +26,10 @@ from numpy.typing import ArrayLike
 from PIL import Image, ImageOps, UnidentifiedImageError
 from torch import Tensor
 
-from cwbench import console, files
 from cwbench.api.images import Images
-from cwbench.errors import UserError
-from cwbench.folders import cache_folder
+from cwbench.support import console, files
+from cwbench.support.errors import UserError
+from cwbench.support.folders import cache_folder
 
 MAX_PIXELS = 150_000_000
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
@@ -76,6 +76,7 @@ class ImageFiles(Images):
         self._boxes = None if boxes is None else _pixel_boxes(boxes, len(self))
         self._squeeze = squeeze
         self._upright = upright
+        self._ratio = 1.0
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -94,6 +95,18 @@ class ImageFiles(Images):
             chosen._boxes = self._boxes[index]
         return chosen
 
+    def cropped(self, ratio: float) -> Self:
+        cropped = copy.copy(self)
+        if self._boxes is None and not self._squeeze:
+            cropped._ratio *= ratio
+        return cropped
+
+    def fingerprints(self) -> np.ndarray:
+        content = self.scan().content
+        if self._boxes is None:
+            return content
+        return content ^ (self._boxes @ (1 << 15 * np.arange(4)))
+
     def scan(self) -> Scan:
         """Hash and decode every file, unless the cache knows it unchanged."""
         found, reasons = self._files.scanned
@@ -108,7 +121,7 @@ class ImageFiles(Images):
         path = self.path(index)
         try:
             if self._boxes is None:
-                image = _decode(path, self._upright, at_least=2 * size)
+                image = _decode(path, self._upright, at_least=round(2 * size / self._ratio))
             else:
                 photograph = _decode_recent(path, self._upright, _stamp(path.stat()))
                 image = photograph.crop(tuple(self._boxes[index].tolist()))
@@ -119,7 +132,10 @@ class ImageFiles(Images):
         if self._squeeze or self._boxes is not None:
             image = image.resize((size, size), Image.Resampling.BILINEAR)
         else:
-            image = ImageOps.fit(image, (size, size), Image.Resampling.BILINEAR)
+            side = self._ratio * min(image.size)
+            left, top = ((length - side) / 2 for length in image.size)
+            box = left, top, left + side, top + side
+            image = image.resize((size, size), Image.Resampling.BILINEAR, box)
         return torch.from_numpy(np.asarray(image).transpose(2, 0, 1).copy())
 
     def digest(self) -> str:
@@ -127,7 +143,8 @@ class ImageFiles(Images):
         if self._boxes is not None:
             content.update(self._boxes.astype("<i4").tobytes())
         squeezed = self._squeeze or self._boxes is not None
-        return files.digest(content.hexdigest(), len(self), squeezed, self._upright)
+        whole = files.digest(content.hexdigest(), len(self), squeezed, self._upright)
+        return whole if self._ratio == 1 else files.digest(whole, self._ratio)
 
 
 class _Files:

@@ -3,6 +3,7 @@
 import hashlib
 from abc import ABC, abstractmethod
 
+import numpy as np
 import torch
 from torch import Tensor
 from torchvision.transforms.v2 import functional as transforms
@@ -21,6 +22,15 @@ class Images(ABC):
     @abstractmethod
     def digest(self) -> str:
         """A hash of the content and order, the same wherever the images are stored."""
+
+    def fingerprints(self) -> np.ndarray:
+        """(n,) int64, equal where two collections are known to hold the same image."""
+        start = hashlib.sha256(self.digest().encode()).digest()[:7]
+        return int.from_bytes(start) + np.arange(len(self))
+
+    def cropped(self, ratio: float) -> "Images":
+        """These images, keeping the central `ratio` of each whole photograph's shorter side."""
+        return self
 
 
 class ImageTensors(Images):

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from cwbench.api.images import Images
 from cwbench.api.plugin import Plugin
-from cwbench.errors import UserError
+from cwbench.support.errors import UserError
 
 
 @dataclass(frozen=True)
@@ -78,6 +78,10 @@ class Splits:
     """Files left out because they cannot be read, each with the reason."""
     notes: Sequence[str] = ()
     """What the user should be told, such as a column that an export lacks."""
+    main_validation: ClassSplit | None = None
+    concept_validation: ConceptSplit | None = None
+    """The data's own validation split, for `--validation`; give both or neither. Without one,
+    30% of the training photographs are held out."""
 
 
 @dataclass(frozen=True)

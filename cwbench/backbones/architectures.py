@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from cwbench.backbones.small_cnn import small_cnn
-from cwbench.errors import unknown
+from cwbench.support.errors import unknown
 
 SMALL_CNN = "small-cnn"
 TIMM = "timm:"

@@ -30,3 +30,5 @@ class Backbone:
     """Layer number to module path."""
     input_size: int | None
     """The side in pixels, if the architecture takes no other."""
+    crop_ratio: float = 1
+    """The share of a photograph's shorter side that the weights' publisher keeps for testing."""

@@ -12,7 +12,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from cwbench.errors import UserError
+from cwbench.support.errors import UserError
 
 State = dict[str, Tensor]
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from cwbench import files
+from cwbench.support import files
 
 
 def tensors_digest(state: Mapping[str, Any], without: str | None = None) -> str:

@@ -9,7 +9,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from cwbench.backbones.backbone import Backbone
 from cwbench.backbones.survey import USUAL_SIZE, Shape, Survey, survey
-from cwbench.errors import UserError, unknown
+from cwbench.support.errors import UserError, unknown
 
 _SEE_LIST = "`cwbench list layers` shows the sites."
 

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from cwbench import files
 from cwbench.backbones import architectures, own
 from cwbench.backbones.architectures import PAPER_WEIGHTS, RANDOM
 from cwbench.backbones.backbone import IMAGENET_MEAN, IMAGENET_STD, Backbone, Triple
@@ -18,7 +17,8 @@ from cwbench.backbones.layers import number_sites
 from cwbench.backbones.layouts import translate, upgrade_timm
 from cwbench.backbones.survey import USUAL_SIZE, demanded_size, survey
 from cwbench.backbones.weights import Weights, find_weights
-from cwbench.errors import UserError
+from cwbench.support import files
+from cwbench.support.errors import UserError
 
 OWN = "own"
 # Networks are built with this many outputs, so that a random body is the same for every task.
@@ -158,6 +158,7 @@ def _load(backbone: Backbone, weights: Weights) -> Backbone:
         needs_head=head_weight is None if head else backbone.needs_head,
         mean=_triple(weights.config.get("mean") or backbone.mean),
         std=_triple(weights.config.get("std") or backbone.std),
+        crop_ratio=min(1, float(weights.config.get("crop_pct") or 1)),
     )
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from cwbench.errors import UserError
+from cwbench.support.errors import UserError
 
 
 def is_spec(name: str) -> bool:
@@ -16,7 +16,7 @@ def is_spec(name: str) -> bool:
 
 def find(spec: str) -> tuple[Callable[[], nn.Module], str]:
     """The user's function, with its failures explained, and the digest of its source."""
-    from cwbench.sources import load_object, source_digest
+    from cwbench.plugins.code import load_object, source_digest
 
     function = load_object(spec)
     if isinstance(function, nn.Module) or not callable(function):

@@ -15,8 +15,8 @@ def split(net: nn.Module, path: str, example: Tensor) -> tuple[nn.Module, nn.Mod
     """`(front, back)` with `back(front(x)) == net(x)`, checked on the images `example`.
 
     The cut is the last point that only one tensor crosses and that leaves `back` a convolution or
-    linear layer before the site. Both halves hold `net`'s own modules under the same paths, though
-    in containers of their own. If there is no such cut, the answer is `(nn.Identity(), net)`.
+    linear layer before the site, or inside it. Both halves hold `net`'s own modules under the same
+    paths, in containers of their own. Without such a cut, the answer is `(nn.Identity(), net)`.
     """
     net.get_submodule(path)
     halves = None
@@ -90,12 +90,12 @@ def _cuts(
     """Each index at which `back` could start, last first, with the one value that crosses it."""
     last_weights = 0
     for index, node in enumerate(nodes):
-        if node.op == "call_module" and node.target == path:
-            break
         module = parts[str(node.target)] if node.op == "call_module" else None
         inside = module.modules() if isinstance(module, nn.Module) else ()
         if any(isinstance(layer, _ConvNd | nn.Linear) for layer in inside):
             last_weights = index
+        if node.op == "call_module" and node.target == path:
+            break
     else:
         return
     position = {node: index for index, node in enumerate(nodes)}

@@ -7,8 +7,8 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from cwbench.errors import UserError
 from cwbench.nn.capture import evaluating
+from cwbench.support.errors import UserError
 
 USUAL_SIZE = 224
 _COMMON_SIZES = (USUAL_SIZE, 32, 64, 96, 128, 256, 299, 384, 448, 512, 28)

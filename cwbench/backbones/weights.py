@@ -12,8 +12,8 @@ from typing import Any
 
 from cwbench.backbones.architectures import TORCHVISION, family
 from cwbench.backbones.checkpoints import State, read_tensors
-from cwbench.errors import UserError
-from cwbench.folders import cache_folder
+from cwbench.support.errors import UserError
+from cwbench.support.folders import cache_folder
 
 PLACES365 = "places365"
 PLACES365_URL = "http://places2.csail.mit.edu/models_places365"
@@ -26,7 +26,7 @@ class Weights:
     label: str
     state: State
     config: dict[str, Any] = field(default_factory=dict)
-    """Any of `mean`, `std` and `architecture`, where the publisher states them."""
+    """Any of `mean`, `std`, `crop_pct` and `architecture`, where the publisher states them."""
 
 
 def find_weights(spec: str, backbone: str) -> Weights:
@@ -68,6 +68,7 @@ def _repository(label: str, find: Callable[[str], Path | None]) -> Weights:
             )
         processor = read_json("preprocessor_config.json")
         config = {key: processor.get(f"image_{key}") for key in ("mean", "std")}
+        config["crop_pct"] = processor.get("crop_pct")
     return Weights(label, read_tensors(file), config | config.get("pretrained_cfg", {}))
 
 
@@ -96,7 +97,7 @@ def _hub_file(repository: str, name: str) -> Path | None:
 
 
 def _places365(backbone: str) -> Weights:
-    from cwbench.downloads import fetch
+    from cwbench.data.downloads import fetch
 
     if family(backbone) not in _PLACES365_BACKBONES:
         raise UserError(
@@ -105,7 +106,8 @@ def _places365(backbone: str) -> Weights:
         )
     url = f"{PLACES365_URL}/{family(backbone)}_places365.pth.tar"
     # No checksums are published for these; the record holds the digest of what was loaded.
-    return Weights(PLACES365, read_tensors(fetch(url, None, cache_folder() / "weights")))
+    state = read_tensors(fetch(url, None, cache_folder() / "weights"))
+    return Weights(PLACES365, state, {"crop_pct": 224 / 256})
 
 
 def _torchvision(backbone: str) -> Weights:
@@ -123,4 +125,6 @@ def _torchvision(backbone: str) -> Weights:
             "Check the network, or give --weights a file."
         ) from error
     transform = default.transforms()
-    return Weights(TORCHVISION, dict(state), {"mean": transform.mean, "std": transform.std})
+    ratio = transform.crop_size[0] / transform.resize_size[0]
+    config = {"mean": transform.mean, "std": transform.std, "crop_pct": ratio}
+    return Weights(TORCHVISION, dict(state), config)

@@ -15,8 +15,8 @@ from cwbench.cli.listing import list_
 from cwbench.cli.report import report
 from cwbench.cli.run import run
 from cwbench.cli.sweep import sweep
-from cwbench.console import say
-from cwbench.errors import UserError
+from cwbench.support.console import say
+from cwbench.support.errors import UserError
 
 app = typer.Typer(
     help="To find a concept in an image network, should you probe it afterwards or build it in?",

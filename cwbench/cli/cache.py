@@ -5,8 +5,8 @@ from typing import Annotated
 import typer
 from rich.filesize import decimal
 
-from cwbench import cache as store
-from cwbench.folders import cache_folder
+from cwbench.support import cache as store
+from cwbench.support.folders import cache_folder
 
 
 def cache(

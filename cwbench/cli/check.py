@@ -12,8 +12,8 @@ def check(
     settings: Settings = None,
 ) -> None:
     """Try a method on a tiny task, in seconds, and say what to fix."""
+    from cwbench.plugins.settings import parse_assignments
     from cwbench.runner.trial import trial
-    from cwbench.settings import parse_assignments
 
     for passed in trial(method, parse_assignments(settings or [])):
         print(f"ok  {passed}", flush=True)

@@ -9,9 +9,9 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from cwbench import console
-from cwbench.errors import UserError
-from cwbench.folders import data_folder
+from cwbench.support import console
+from cwbench.support.errors import UserError
+from cwbench.support.folders import data_folder
 
 app = typer.Typer(help="Fetch a task's data, or look it over.", no_args_is_help=True)
 
@@ -31,8 +31,8 @@ def get(
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Accept the terms unasked.")] = False,
 ) -> None:
     """Download a task's data from its publishers."""
-    from cwbench import downloads
-    from cwbench.registry import TASKS
+    from cwbench.data import downloads
+    from cwbench.plugins.registry import TASKS
 
     kind = TASKS.load(task)
     tier = downloads.tier_of(kind, tier)
@@ -55,8 +55,9 @@ def check(
     every: Annotated[bool, typer.Option("--all", help="Name every unreadable file.")] = False,
 ) -> None:
     """Count the examples of each class and concept; warn of unreadable and leaked images."""
-    from cwbench import downloads, inspection, settings
-    from cwbench.registry import TASKS
+    from cwbench.data import downloads, inspection
+    from cwbench.plugins import settings
+    from cwbench.plugins.registry import TASKS
 
     given = settings.parse_assignments(assignments or [])
     values = {key.removeprefix("task."): value for key, value in given.items()}

@@ -11,9 +11,9 @@ from typer import Argument, Option
 from cwbench.cli.leaderboard import Results
 from cwbench.cli.report import Device, OwnBackbone, OwnWeights, Train
 from cwbench.cli.run import Data
-from cwbench.console import say
-from cwbench.errors import UserError
-from cwbench.folders import require_writable
+from cwbench.support.console import say
+from cwbench.support.errors import UserError
+from cwbench.support.folders import require_writable
 
 _FARTHEST_LEVEL = 1000
 

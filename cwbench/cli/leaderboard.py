@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from cwbench.errors import UserError
+from cwbench.support.errors import UserError
 
 
 class Format(StrEnum):
@@ -52,8 +52,8 @@ def leaderboard(
     published: Published = False,
 ) -> None:
     """Rank the methods, in one table for each set of comparable runs."""
-    from cwbench.console import warn
     from cwbench.leaderboard import flat, grouping, markup, sources, tables, terminal
+    from cwbench.support.console import warn
 
     records = sources.select(sources.load(results, published), task, protocol, layer, concepts)
     boards = grouping.group(records)

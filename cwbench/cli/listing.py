@@ -28,7 +28,7 @@ def list_(
 ) -> None:
     """Show the methods, tasks and metrics, their settings, or a backbone's layers."""
     from cwbench.api import IntrinsicMethod, Plugin
-    from cwbench.registry import METHODS, METRICS, TASKS
+    from cwbench.plugins.registry import METHODS, METRICS, TASKS
     from cwbench.training.budget import Budget
 
     if what in (None, What.methods):

@@ -9,7 +9,7 @@ from typer import Option
 
 from cwbench.cli.leaderboard import Published, Results
 from cwbench.cli.run import Data
-from cwbench.errors import UserError
+from cwbench.support.errors import UserError
 
 OwnBackbone = Annotated[str | None, Option(help="The run's ./net.py:build, if it had one.")]
 OwnWeights = Annotated[str | None, Option(help="The run's weights, if they are not at hand.")]

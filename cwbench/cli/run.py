@@ -9,8 +9,8 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from cwbench.console import say
-from cwbench.errors import UserError
+from cwbench.support.console import say
+from cwbench.support.errors import UserError
 
 Data = Annotated[
     Path | None, Option(help="The task's data.", show_default="CWBENCH_DATA, or your data folder")
@@ -48,8 +48,8 @@ def run(
     """Fit methods on a task, score them, and write a record of each."""
     from cwbench.leaderboard import grouping, tables, terminal
     from cwbench.leaderboard.sources import split
-    from cwbench.request import Request
-    from cwbench.settings import configure, parse_assignments
+    from cwbench.plugins.settings import configure, parse_assignments
+    from cwbench.runner.request import Request
 
     options = {
         "task": task,
@@ -70,7 +70,8 @@ def run(
     }
     request = configure(Request, options)
 
-    from cwbench.runner import execute, plan
+    from cwbench.runner.execution import execute
+    from cwbench.runner.planning import plan
     from cwbench.training.devices import rank
 
     stdout, records, errors = sys.stdout, [], []

@@ -30,8 +30,8 @@ def sweep(
     requests = take_shard(expand(spec, data, results), shard)
 
     # Only now, so that a mistake in the file is reported without the wait for torch.
-    from cwbench.console import say, track
-    from cwbench.errors import UserError
+    from cwbench.support.console import say, track
+    from cwbench.support.errors import UserError
     from cwbench.sweep import local
     from cwbench.sweep import slurm as cluster
     from cwbench.sweep.grid import describe

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from cwbench.errors import UserError, unknown
 from cwbench.leaderboard.grouping import (
     Board,
     Entry,
@@ -17,7 +16,8 @@ from cwbench.leaderboard.grouping import (
 )
 from cwbench.leaderboard.verdicts import Difference, difference
 from cwbench.records import Record, read_record
-from cwbench.statistics import Sample
+from cwbench.records.statistics import Sample
+from cwbench.support.errors import UserError, unknown
 
 Side = list[tuple[Board, Entry]]
 """Where one of the two contestants appears."""
@@ -160,7 +160,7 @@ def _pairs(
 
 def _comparison(heading: str, matches: list[_Match], metric: str) -> Comparison:
     first = matches[0]
-    protocol, direction = first.board.example.protocol, first.board.direction(metric)
+    protocol, direction = first.board.example.rules, first.board.direction(metric)
     pairs = _pairs(matches, metric)
     concepts = [match.board.concepts(metric) for match in matches]
     # Every concept counts once in a mean over concepts; otherwise every group does.

@@ -6,11 +6,11 @@ from typing import TypeVar
 
 import numpy as np
 
-from cwbench.errors import unknown
-from cwbench.files import digest
 from cwbench.leaderboard.headings import headings, labels
 from cwbench.records import Direction, Record, Score, unpack
-from cwbench.statistics import Sample
+from cwbench.records.statistics import Sample
+from cwbench.support.errors import unknown
+from cwbench.support.files import digest
 
 T = TypeVar("T")
 

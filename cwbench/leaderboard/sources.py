@@ -4,9 +4,9 @@ from collections.abc import Callable
 from importlib import resources
 from pathlib import Path
 
-from cwbench.console import say
-from cwbench.errors import UserError, unknown
 from cwbench.records import Record, read_records
+from cwbench.support.console import say
+from cwbench.support.errors import UserError, unknown
 
 
 def published_records() -> list[Record]:

@@ -8,7 +8,7 @@ from cwbench.leaderboard.grouping import HEADLINE, Board, Entry, across, mixed_s
 from cwbench.leaderboard.headings import labels, layer_name
 from cwbench.leaderboard.verdicts import difference, identical
 from cwbench.records import Direction, Protocol
-from cwbench.statistics import Estimate, Sample, over_seeds
+from cwbench.records.statistics import Estimate, Sample, over_seeds
 
 
 @dataclass(frozen=True)
@@ -106,7 +106,7 @@ def _table(
     notes: list[str],
     ranked: bool = True,
 ) -> Table:
-    protocol = entries[0].newest.protocol
+    protocol = entries[0].newest.rules
     cells = [_cells(samples, protocol, column.direction) for column, samples in columns]
     order = sorted(range(len(entries)), key=lambda i: entries[i].label)
     ranks: dict[int, int] = {}

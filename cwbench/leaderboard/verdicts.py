@@ -6,7 +6,7 @@ from math import isclose
 from typing import Literal
 
 from cwbench.records import Direction, Protocol
-from cwbench.statistics import Estimate, Sample, weighted_sum
+from cwbench.records.statistics import Estimate, Sample, weighted_sum
 
 Verdict = Literal["ahead", "behind", "tied", "higher", "lower", "unknown"]
 """`higher` and `lower` are for metrics without a direction; `unknown` means no interval."""

@@ -1,7 +1,7 @@
 """The text of cells and legends, common to the formats that people read."""
 
 from cwbench.leaderboard.tables import Cell, Row, Table
-from cwbench.statistics import Estimate
+from cwbench.records.statistics import Estimate
 
 ARROWS = {"higher": "↑", "lower": "↓", "neither": ""}
 
@@ -39,9 +39,9 @@ def legend(table: Table) -> list[str]:
     cells = [cell for row in table.rows for cell in row.cells if cell]
     intervals = any(cell.estimate.low is not None for cell in cells)
     sentences = {
-        "Intervals: 95%, over photographs and seeds.": intervals and table.protocol == "fair",
+        "Intervals: 95%, over photographs and seeds.": intervals and table.protocol.bootstrap,
         "Intervals: one standard deviation over five parts of the test set.": (
-            intervals and table.protocol == "paper"
+            intervals and not table.protocol.bootstrap
         ),
         "A single seed leaves out the noise of training.": any(c.seeds == 1 for c in cells),
         "Rank: one more than the number of rows ahead.": any(row.rank for row in table.rows),

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from cwbench.api import Evidence, Measurement, Metric
-from cwbench.console import track
 from cwbench.metrics.removal import directions
+from cwbench.support.console import track
 
 _AXIS_IMAGES = 256
 _SMALLEST_LOSS = 1e-12

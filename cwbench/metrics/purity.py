@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from cwbench.api import Evidence, Measurement, Metric
-from cwbench.statistics import weighted_auc
+from cwbench.records.statistics import weighted_auc
 
 Statistic = Callable[[np.ndarray, np.ndarray, np.ndarray], np.ndarray]
 

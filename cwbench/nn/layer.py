@@ -15,7 +15,7 @@ from cwbench.nn.moments import check_batches, population_moments
 from cwbench.nn.names import NamedAxes
 from cwbench.nn.paths import module_at, put_at
 from cwbench.nn.products import full_precision, precise, transform
-from cwbench.nn.whitening import WhitenRotate, whitening_matrix
+from cwbench.nn.whitening import WhiteningFunction, whitening_matrix
 
 
 class ConceptWhitening(NamedAxes):
@@ -82,7 +82,9 @@ class ConceptWhitening(NamedAxes):
                 return from_maps(transform(maps, *self._affine(maps.dtype)), x).to(x.dtype)
         if x.numel() <= self.num_features:
             raise ValueError(f"Training needs several values a channel, got {tuple(x.shape)}.")
-        output, mean, whitening = WhitenRotate.apply(x, self.rotation, self.iterations, self.eps)
+        output, mean, whitening = WhiteningFunction.apply(
+            x, self.rotation, self.iterations, self.eps
+        )
         self._track(mean, whitening)
         return output
 

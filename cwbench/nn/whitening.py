@@ -34,7 +34,7 @@ def covariance_gradient(grad_whitening: Tensor, saved: list[Tensor]) -> Tensor:
     return grad * trace.rsqrt() / trace
 
 
-class WhitenRotate(torch.autograd.Function):
+class WhiteningFunction(torch.autograd.Function):
     """QᵀW(Z − μ) for maps (n, d, h, w) or vectors (n, d), with this batch's μ and W beside it."""
 
     @staticmethod

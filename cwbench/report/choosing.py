@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from cwbench.errors import UserError, plain, unknown
 from cwbench.leaderboard.grouping import Board, Entry, across, partition
 from cwbench.records import Record, read_record, record_path
+from cwbench.support.errors import UserError, plain, unknown
 
 
 @dataclass(frozen=True)

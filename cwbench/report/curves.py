@@ -11,9 +11,9 @@ from matplotlib.lines import Line2D
 from cwbench.leaderboard.flat import Flat
 from cwbench.leaderboard.grouping import Board, Entry, partition
 from cwbench.leaderboard.headings import labels, layer_name
+from cwbench.records.statistics import Estimate, over_seeds
 from cwbench.report.exhibit import SLANTED, Exhibit, Exhibits, grid, legend, short
 from cwbench.report.palette import SHARED, Palette, Style
-from cwbench.statistics import Estimate, over_seeds
 
 PURITY = "purity_auc"
 INTERVALS = {
@@ -35,7 +35,7 @@ class Series:
 
 def estimate(entry: Entry, metric: str, concept: str | None = None) -> Estimate | None:
     sample = entry.sample(metric, concept)
-    return over_seeds(sample, entry.newest.protocol) if sample else None
+    return over_seeds(sample, entry.newest.rules) if sample else None
 
 
 def fields(name: str, found: Estimate) -> Flat:

@@ -13,9 +13,9 @@ from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from cwbench.files import atomic
 from cwbench.leaderboard.flat import Flat, to_csv
 from cwbench.leaderboard.headings import printable
+from cwbench.support.files import atomic
 
 SLANTED: dict[str, Any] = {"rotation": 40, "ha": "right", "rotation_mode": "anchor"}
 """For tick labels that would collide."""

@@ -13,11 +13,11 @@ from torch import Tensor
 
 from cwbench.api import Evidence
 from cwbench.api.readout import heat_maps
-from cwbench.errors import UserError
 from cwbench.leaderboard.headings import printable
 from cwbench.metrics.importance import concept_axes
 from cwbench.report.exhibit import short
 from cwbench.report.viewer import Viewer, visible
+from cwbench.support.errors import UserError
 
 _CLASSES_SHOWN = 5
 _MOST_MAPS = 30

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from cwbench import cache
-from cwbench.errors import UserError
 from cwbench.leaderboard.grouping import Board
 from cwbench.records import Record
 from cwbench.report import choosing
 from cwbench.report.palette import Palette
 from cwbench.report.site import Part, Section
+from cwbench.support import cache
+from cwbench.support.errors import UserError
 
 TITLE = "What the axes see"
 
@@ -39,7 +39,7 @@ def part(boards: Sequence[Board], palette: Palette, wanted: Wanted) -> Part:
             "The image panels need the task's data and the trained networks, which records do not "
             "hold. Add --data DIR, and --train unless the runs were made on this machine.",
         )
-    from cwbench.registry import METHODS, TASKS
+    from cwbench.plugins.registry import METHODS, TASKS
     from cwbench.report.panels import Panels
     from cwbench.runner.fitting import Fitted
     from cwbench.runner.reopen import Given, reopen

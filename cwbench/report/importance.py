@@ -4,7 +4,6 @@ import numpy as np
 from matplotlib.colors import LogNorm, Normalize
 from matplotlib.ticker import LogLocator
 
-from cwbench.files import slug
 from cwbench.leaderboard.grouping import Board
 from cwbench.report.curves import (
     INTERVALS,
@@ -18,6 +17,7 @@ from cwbench.report.curves import (
 from cwbench.report.exhibit import Absent, Exhibit, Exhibits, grid, short
 from cwbench.report.matrices import FIRST_SEED, Detailed, detailed, heat_map
 from cwbench.report.palette import Palette
+from cwbench.support.files import slug
 
 _MOST_CLASSES = 14
 _SIGNIFICANT = 0.05

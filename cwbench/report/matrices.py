@@ -9,11 +9,11 @@ from matplotlib.axes import Axes
 from matplotlib.colors import Normalize
 from matplotlib.image import AxesImage
 
-from cwbench.files import digest
 from cwbench.leaderboard.flat import Flat
 from cwbench.leaderboard.grouping import Board, Entry, partition
 from cwbench.records import Record
 from cwbench.report.exhibit import SLANTED, Exhibit, Exhibits, grid, short
+from cwbench.support.files import digest
 
 _MOST_WRITTEN_COLUMNS = 10
 FIRST_SEED = "Each is from its method's lowest seed."

@@ -10,8 +10,6 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from torch.nn.functional import interpolate
 
-from cwbench.console import say, track
-from cwbench.errors import UserError
 from cwbench.leaderboard.headings import layer_name
 from cwbench.records import Record
 from cwbench.report.choosing import Choice
@@ -19,6 +17,8 @@ from cwbench.report.exhibit import Absent, Exhibit, Exhibits, short
 from cwbench.report.palette import Style
 from cwbench.report.viewer import Viewer, visible
 from cwbench.runner.fitting import Fitted
+from cwbench.support.console import say, track
+from cwbench.support.errors import UserError
 
 _TOP = 10
 _MOST_CONCEPTS = 10

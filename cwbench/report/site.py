@@ -6,10 +6,6 @@ from pathlib import Path
 
 import jinja2
 
-from cwbench.console import track, warn
-from cwbench.errors import UserError
-from cwbench.files import digest, slug
-from cwbench.folders import require_writable
 from cwbench.leaderboard import flat, tables, wording
 from cwbench.leaderboard.grouping import Board, across, partition
 from cwbench.leaderboard.headings import layer_name
@@ -18,6 +14,10 @@ from cwbench.report import curves, importance, matrices
 from cwbench.report.choosing import prominence
 from cwbench.report.exhibit import Absent, Exhibit, Exhibits, styled, write_text
 from cwbench.report.palette import Palette
+from cwbench.support.console import track, warn
+from cwbench.support.errors import UserError
+from cwbench.support.files import digest, slug
+from cwbench.support.folders import require_writable
 
 _SIGNATURE = '<meta name="generator" content="cwbench report">'
 _PIXELS_AN_INCH = 96

@@ -11,14 +11,14 @@ from torch import nn
 
 from cwbench.api import ConceptModel, IntrinsicMethod, Layout
 from cwbench.backbones import from_module, load_backbone, split
-from cwbench.errors import UserError
-from cwbench.files import atomic
+from cwbench.plugins.code import names_code
+from cwbench.plugins.registry import METHODS
+from cwbench.plugins.settings import configure
 from cwbench.records import Record
-from cwbench.registry import METHODS
 from cwbench.runner.network import Normalise, joined
 from cwbench.runner.workbench import Workbench
-from cwbench.settings import configure
-from cwbench.sources import names_code
+from cwbench.support.errors import UserError
+from cwbench.support.files import atomic
 
 
 class Description(BaseModel):

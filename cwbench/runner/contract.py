@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from cwbench.api import ConceptMethod, ConceptModel, Features, Method, Readout
-from cwbench.errors import UserError
+from cwbench.support.errors import UserError
 
 
 def checked_readout(method: Method, readout: object, train: Features) -> Readout:

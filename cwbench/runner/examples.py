@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from cwbench.api import ClassSplit, ConceptSplit, Images, Splits
-from cwbench.errors import UserError, plain, unknown
-from cwbench.files import digest
+from cwbench.support.errors import UserError, plain, unknown
+from cwbench.support.files import digest
 
 _VALIDATION_SHARE = 0.3
 _BACKGROUND_IMAGES = 1000

@@ -10,12 +10,12 @@ from datetime import UTC, datetime
 from importlib.metadata import version
 from pathlib import Path
 
-from cwbench.errors import UserError
 from cwbench.records import Record, read_record, record_path, write_record
 from cwbench.runner.checkpoint import save_checkpoint
 from cwbench.runner.fitting import Fitter
 from cwbench.runner.planning import Job, Plan
 from cwbench.runner.scoring import measure
+from cwbench.support.errors import UserError
 from cwbench.training import devices
 
 _LIBRARIES = ("cwbench", "torch", "torchvision", "numpy", "scikit-learn", "pillow")

@@ -11,12 +11,12 @@ from torch import Tensor, nn
 
 from cwbench.api import Boxes, ConceptMethod, ConceptModel, IntrinsicMethod, Method, Readout
 from cwbench.api.readout import SideBySide
+from cwbench.plugins.code import source_digest
+from cwbench.records.statistics import weighted_auc
 from cwbench.runner.contract import checked_model, checked_readout, checked_scores
 from cwbench.runner.space import Space
 from cwbench.runner.training_data import ConceptData
 from cwbench.runner.workbench import Workbench
-from cwbench.sources import source_digest
-from cwbench.statistics import weighted_auc
 from cwbench.training.devices import seed_everything
 from cwbench.training.trainer import BudgetTrainer
 

@@ -10,22 +10,22 @@ from typing import Any
 
 from torch import nn
 
-from cwbench import cache
 from cwbench.api import ConceptMethod, IntrinsicMethod, Metric, Task
 from cwbench.backbones import from_module, load_backbone, resolve_layer
-from cwbench.console import say, warn
-from cwbench.downloads import load_splits
-from cwbench.errors import UserError, unknown
-from cwbench.files import digest
-from cwbench.folders import cache_folder, require_writable
+from cwbench.data.downloads import load_splits
+from cwbench.plugins.code import source_digest
+from cwbench.plugins.registry import METHODS, METRICS, TASKS
+from cwbench.plugins.settings import configure, under
 from cwbench.records import Hashes, Record, Setup, read_record, record_path
-from cwbench.registry import METHODS, METRICS, TASKS
-from cwbench.request import Request
 from cwbench.runner.contract import checked_model
 from cwbench.runner.examples import choose_concepts, choose_examples
+from cwbench.runner.request import Request
 from cwbench.runner.workbench import RECIPE, Workbench
-from cwbench.settings import configure, under
-from cwbench.sources import source_digest
+from cwbench.support import cache
+from cwbench.support.console import say, warn
+from cwbench.support.errors import UserError, unknown
+from cwbench.support.files import digest
+from cwbench.support.folders import cache_folder, require_writable
 from cwbench.training.budget import Budget
 from cwbench.training.devices import resolve_device
 

@@ -9,25 +9,25 @@ from huggingface_hub import try_to_load_from_cache
 from huggingface_hub.errors import HFValidationError
 from torch import nn
 
-from cwbench.activations import Stream
 from cwbench.api import ConceptMethod, ConceptModel, IntrinsicMethod, Splits, Task
 from cwbench.backbones import Backbone, load_backbone
 from cwbench.backbones.architectures import RANDOM, family
 from cwbench.backbones.loading import OWN
 from cwbench.backbones.weights import PLACES365
-from cwbench.errors import UserError
-from cwbench.files import digest
-from cwbench.folders import cache_folder, data_folder
+from cwbench.data.streams import Stream
+from cwbench.plugins.code import names_code, source_digest
+from cwbench.plugins.registry import METHODS, TASKS
+from cwbench.plugins.settings import configure
 from cwbench.records import Record
-from cwbench.registry import METHODS, TASKS
 from cwbench.runner import checkpoint as checkpoints
 from cwbench.runner.examples import choose_concepts, choose_examples
 from cwbench.runner.fitting import Fitted, Fitter
 from cwbench.runner.space import Space
 from cwbench.runner.training_data import ConceptData
 from cwbench.runner.workbench import Workbench
-from cwbench.settings import configure
-from cwbench.sources import names_code, source_digest
+from cwbench.support.errors import UserError
+from cwbench.support.files import digest
+from cwbench.support.folders import cache_folder, data_folder
 from cwbench.training import devices
 from cwbench.training.budget import Budget
 from cwbench.training.trainer import BudgetTrainer

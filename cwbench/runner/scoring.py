@@ -7,10 +7,10 @@ import numpy as np
 import torch
 
 from cwbench.api import Evidence, Measurement, Metric
-from cwbench.console import say, warn
-from cwbench.records import Protocol, Score, pack
+from cwbench.records import PROTOCOLS, Protocol, Score, pack
+from cwbench.records.statistics import interval, resample
 from cwbench.runner.fitting import Fitted
-from cwbench.statistics import interval, resample
+from cwbench.support.console import say, warn
 from cwbench.training.devices import seed_everything
 
 
@@ -29,10 +29,10 @@ def gather_evidence(fitted: Fitted) -> Evidence:
         "labels": test.labels.numpy(),
         "known": test.known.numpy(),
         "groups": test.groups,
-        "weights": resample(test.groups, bench.protocol),
+        "weights": resample(test.groups, PROTOCOLS[bench.protocol]),
         "vectors": vectors,
         "targets": main.labels.numpy(),
-        "main_weights": resample(main.groups, bench.protocol),
+        "main_weights": resample(main.groups, PROTOCOLS[bench.protocol]),
         **fitted.space.main_test,
     }
     return Evidence(
@@ -54,7 +54,7 @@ def measure(fitted: Fitted, metrics: Sequence[Metric]) -> tuple[dict[str, Score]
         seed_everything(fitted.data.seed)
         try:
             if (found := metric.measure(evidence)) is not None:
-                protocol = fitted.space.bench.protocol
+                protocol = PROTOCOLS[fitted.space.bench.protocol]
                 scores[metric.name] = _score(metric, found, evidence.concepts, protocol)
         except Exception as error:
             warn(f"The metric {metric.name} failed on {fitted.method.name}: {error!r}")

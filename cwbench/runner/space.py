@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cwbench import cache
-from cwbench.activations import Stream
 from cwbench.api import ConceptModel
-from cwbench.files import digest
+from cwbench.data.streams import Stream
 from cwbench.nn.moments import population_moments
 from cwbench.runner.workbench import Workbench
+from cwbench.support import cache
+from cwbench.support.files import digest
 
 
 @dataclass

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cwbench.activations import Stream
 from cwbench.api import ConceptModel, Features, Layout
 from cwbench.api.readout import View, viewed
-from cwbench.records import Protocol
+from cwbench.data.streams import Stream
+from cwbench.records import ProtocolName
 from cwbench.runner.workbench import Workbench
 from cwbench.training.devices import own_share
 
@@ -71,12 +71,12 @@ class ConceptData:
             maps = self.bench.training_pool.through(model.maps, uuid.uuid4().hex)
             return self.for_fit(maps, view, "fair")
 
-    def is_uniform(self, protocol: Protocol) -> bool:
+    def is_uniform(self, protocol: ProtocolName) -> bool:
         """Whether every row is a positive or a negative of every concept."""
         return protocol == "fair" and bool(self.known.all())
 
     def for_fit(
-        self, maps: Stream, view: View, protocol: Protocol, concept: int | None = None
+        self, maps: Stream, view: View, protocol: ProtocolName, concept: int | None = None
     ) -> Features:
         """All the concepts, or only one, from the `maps` of the training pool."""
         labels, known = self.labels, self.known

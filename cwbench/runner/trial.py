@@ -12,11 +12,11 @@ import numpy as np
 import torch
 
 from cwbench.api import IntrinsicMethod
-from cwbench.errors import UserError
-from cwbench.records import Protocol
-from cwbench.request import Request
+from cwbench.records import ProtocolName
 from cwbench.runner.fitting import Fitted, Fitter
 from cwbench.runner.planning import plan
+from cwbench.runner.request import Request
+from cwbench.support.errors import UserError
 
 _TINY = {"task.images": 240, "task.pretraining": 10, "train.steps": 10, "train.batch_size": 16}
 
@@ -24,7 +24,7 @@ _TINY = {"task.images": 240, "task.pretraining": 10, "train.steps": 10, "train.b
 def trial(method: str, settings: Mapping[str, str]) -> Iterator[str]:
     """Yield each check that passes; raise `UserError` at the first that does not."""
 
-    def fit(protocol: Protocol = "fair") -> Fitted:
+    def fit(protocol: ProtocolName = "fair") -> Fitted:
         request = Request(
             task="shapes",
             methods=[method],

@@ -9,15 +9,15 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from cwbench.activations import Stream
 from cwbench.api import ConceptModel, Images, Layout, Splits
 from cwbench.backbones import Backbone, split
 from cwbench.backbones.digests import tensors_digest
-from cwbench.errors import UserError
-from cwbench.files import digest
-from cwbench.records import Protocol
+from cwbench.data.streams import Stream
+from cwbench.records import ProtocolName
 from cwbench.runner.examples import Examples, Rows
 from cwbench.runner.network import Normalise, channels_last
+from cwbench.support.errors import UserError
+from cwbench.support.files import digest
 from cwbench.training.budget import Budget
 from cwbench.training.devices import seed_everything
 from cwbench.training.head import fit_head
@@ -39,7 +39,7 @@ class Workbench:
     backbone: Backbone
     layer: str
     budget: Budget
-    protocol: Protocol
+    protocol: ProtocolName
     balanced: bool
     device: torch.device
     batch_size: int

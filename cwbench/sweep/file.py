@@ -14,8 +14,8 @@ from pydantic import (
     model_validator,
 )
 
-from cwbench.errors import UserError, unknown
-from cwbench.records import Protocol
+from cwbench.records import ProtocolName
+from cwbench.support.errors import UserError, unknown
 
 T = TypeVar("T")
 
@@ -74,7 +74,7 @@ class Grid(Section):
     layers: Axis[str] | None = None
     concept_groups: Axis[Names] | None = None
     seeds: Axis[Annotated[int, Field(ge=0, lt=2**31, strict=True)]] = [0]
-    protocols: Axis[Protocol] = ["fair"]
+    protocols: Axis[ProtocolName] = ["fair"]
     set: dict[str, Axis[Any]] = {}
 
     @field_validator("set", mode="before")

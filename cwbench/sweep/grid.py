@@ -6,9 +6,9 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from cwbench.errors import UserError
-from cwbench.files import digest
-from cwbench.request import Request
+from cwbench.runner.request import Request
+from cwbench.support.errors import UserError
+from cwbench.support.files import digest
 from cwbench.sweep.file import Grid, Sweep
 
 MOST_JOBS = 10_000

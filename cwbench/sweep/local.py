@@ -9,7 +9,7 @@ from concurrent.futures.process import BrokenProcessPool
 
 import torch
 
-from cwbench.request import Request
+from cwbench.runner.request import Request
 from cwbench.sweep.work import Result, failed, work
 from cwbench.training.devices import resolve_device
 

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 import submitit
 from submitit.core.utils import FailedJobError, UncompletedJobError
 
-from cwbench.console import say
-from cwbench.errors import UserError
-from cwbench.request import Request
+from cwbench.runner.request import Request
+from cwbench.support.console import say
+from cwbench.support.errors import UserError
 from cwbench.sweep.file import Slurm
 from cwbench.sweep.work import Result, failed, work
 

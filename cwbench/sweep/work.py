@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from cwbench import runner
-from cwbench.errors import UserError
-from cwbench.request import Request
+from cwbench.runner import execution, planning
+from cwbench.runner.request import Request
+from cwbench.support.errors import UserError
 from cwbench.sweep.grid import describe
 
 
@@ -23,7 +23,7 @@ def survey(request: Request) -> dict[str, bool]:
     try:
         # The GPUs are the workers'. Runs on a network that a GPU pretrained look unfinished from
         # here, and the workers then reuse them.
-        plan = runner.plan(request.model_copy(update={"device": "cpu"}))
+        plan = planning.plan(request.model_copy(update={"device": "cpu"}))
         return {job.name: job.finished for job in plan.jobs(plan.bench.peek_pretrained_digest())}
     except UserError as error:
         raise UserError(f"{error} (In the job: {describe(request)}.)") from None
@@ -34,9 +34,9 @@ def work(request: Request) -> list[Result]:
     results: list[Result] = []
     names = request.methods
     try:
-        plan = runner.plan(request)
+        plan = planning.plan(request)
         names = [method.name for method in plan.methods]
-        for outcome in runner.execute(plan):
+        for outcome in execution.execute(plan):
             if outcome.error is not None:
                 results += failed([outcome.name], outcome.error)
             else:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import distributed
 
-from cwbench.errors import UserError
+from cwbench.support.errors import UserError
 
 T = TypeVar("T")
 

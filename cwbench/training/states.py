@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from cwbench import cache
+from cwbench.support import cache
 from cwbench.training.devices import from_first, rank
 
 

@@ -13,9 +13,9 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.parallel import DistributedDataParallel
 
-from cwbench.activations import Stream
-from cwbench.console import say, track
-from cwbench.errors import UserError
+from cwbench.data.streams import Stream
+from cwbench.support.console import say, track
+from cwbench.support.errors import UserError
 from cwbench.training.budget import Budget
 from cwbench.training.devices import from_first, own_share, seed_everything, world_size
 from cwbench.training.states import claim

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from cwbench.backbones import describe_sites, from_module, load_backbone, resolve_layer
-from cwbench.errors import UserError
+from cwbench.support.errors import UserError
 
 SOURCE = """
 import torch

@@ -24,7 +24,7 @@ from cwbench.backbones.architectures import default_weights
 from cwbench.backbones.checkpoints import read_tensors
 from cwbench.backbones.layouts import translate
 from cwbench.backbones.small_cnn import small_cnn
-from cwbench.errors import UserError
+from cwbench.support.errors import UserError
 
 X = torch.randn(2, 3, 32, 32, generator=torch.Generator().manual_seed(0))
 

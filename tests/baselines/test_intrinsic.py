@@ -4,8 +4,8 @@ import torch
 from sklearn.metrics import roc_auc_score
 
 import cwbench
-from cwbench.errors import UserError
 from cwbench.nn import ConceptAxes
+from cwbench.support.errors import UserError
 from cwbench_baselines.aux_loss import concept_cross_entropy
 from cwbench_baselines.cw_plus import ranking_loss
 

@@ -8,7 +8,7 @@ from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
 
-from cwbench.registry import METHODS
+from cwbench.plugins.registry import METHODS
 from cwbench_baselines._linear import FOLDS, Logistic, balanced, folds
 from cwbench_baselines.ibd import decompose
 from cwbench_baselines.lda import discriminants

@@ -7,9 +7,9 @@ from typer.testing import CliRunner
 
 from cwbench.cli.compare import compare
 from cwbench.cli.leaderboard import leaderboard
-from cwbench.files import digest
-from cwbench.records import Record, pack, write_record
-from cwbench.statistics import interval
+from cwbench.records import PROTOCOLS, Record, pack, write_record
+from cwbench.records.statistics import interval
+from cwbench.support.files import digest
 
 
 def standard(seed, size):
@@ -26,7 +26,7 @@ def make_record(method, purity=0.9, seed=0, *, concepts=("bed", "boat"), layer=1
     per_concept = dict(zip(concepts, purity + 0.01 * (ranks - ranks.mean()), strict=True))
 
     def drawn(value):
-        low, high = interval(value, value + noise, protocol, True)
+        low, high = interval(value, value + noise, PROTOCOLS[protocol], True)
         return {"value": value, "low": low, "high": high, "replicates": pack(value + noise)}
 
     intrinsic = method.startswith("cw")

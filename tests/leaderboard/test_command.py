@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from cwbench.errors import UserError
 from cwbench.leaderboard import sources
 from cwbench.records import write_record
+from cwbench.support.errors import UserError
 
 FORMATS = ["table", "markdown", "csv", "latex", "json"]
 MINIMAL = """

@@ -3,8 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from cwbench.errors import UserError
 from cwbench.records import record_path, unpack
+from cwbench.support.errors import UserError
 
 
 def compared(cli, *arguments):

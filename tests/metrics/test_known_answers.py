@@ -12,8 +12,9 @@ from torch import nn
 
 from cwbench.api import Boxes, ConceptModel, Evidence, Readout
 from cwbench.metrics.purity import weighted_precision
-from cwbench.registry import METRICS
-from cwbench.statistics import resample
+from cwbench.plugins.registry import METRICS
+from cwbench.records.protocols import PAPER
+from cwbench.records.statistics import resample
 
 N = 600
 
@@ -27,8 +28,8 @@ def measure(name, **fields):
         "labels": labels,
         "known": np.ones_like(labels),
         "groups": groups,
-        "weights": resample(groups, "paper"),
-        "main_weights": resample(groups, "paper"),
+        "weights": resample(groups, PAPER),
+        "main_weights": resample(groups, PAPER),
     }
     torch.manual_seed(0)
     with torch.no_grad():
@@ -51,7 +52,7 @@ def test_purity_equals_scikit_learns_on_the_known_rows(name, oracle, noisy):
     found = measure(name, known=known, **noisy)
     columns = list(zip(noisy["labels"].T, noisy["scores"].T, known.T, strict=True))
     assert found.per_concept == pytest.approx([oracle(y[k], s[k]) for y, s, k in columns])
-    part = resample(np.arange(N), "paper")[3] > 0
+    part = resample(np.arange(N), PAPER)[3] > 0
     expected = np.mean([oracle(y[k & part], s[k & part]) for y, s, k in columns])
     assert found.replicates[3] == pytest.approx(expected)
 

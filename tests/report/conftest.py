@@ -34,8 +34,9 @@ def cli():
 @pytest.fixture(scope="session")
 def runs(tmp_path_factory):
     """Real runs on `shapes`, by method and layer."""
-    from cwbench.request import Request
-    from cwbench.runner import execute, plan
+    from cwbench.runner.execution import execute
+    from cwbench.runner.planning import plan
+    from cwbench.runner.request import Request
 
     folder = tmp_path_factory.mktemp("runs")
     (folder / "mine.py").write_text(MINE)

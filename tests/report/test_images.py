@@ -9,11 +9,11 @@ import torch
 from PIL import Image
 from scipy.stats import percentileofscore
 
-from cwbench.errors import UserError
 from cwbench.leaderboard.grouping import group
 from cwbench.report import choosing, explanation, viewer
 from cwbench.report.viewer import Viewer, receptive_field
 from cwbench.runner.reopen import Given, reopen
+from cwbench.support.errors import UserError
 
 
 @pytest.fixture(scope="module")

@@ -1,9 +1,10 @@
 import pytest
 from sklearn.metrics import roc_auc_score
 
-from cwbench import cache, downloads
-from cwbench.errors import UserError
+from cwbench.data import downloads
 from cwbench.runner.reopen import Given, reopen
+from cwbench.support import cache
+from cwbench.support.errors import UserError
 
 CPU = Given(device="cpu")
 

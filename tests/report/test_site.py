@@ -14,13 +14,13 @@ import numpy as np
 import pytest
 from matplotlib.text import Text
 
-from cwbench.errors import UserError
 from cwbench.leaderboard.grouping import group
+from cwbench.plugins.registry import METHODS
 from cwbench.records import Record, pack, write_record
-from cwbench.registry import METHODS
 from cwbench.report import curves, matrices
 from cwbench.report.exhibit import styled
 from cwbench.report.palette import Palette
+from cwbench.support.errors import UserError
 
 SCRIPT = "<script>document.title='run'</script>"
 NAMES = ["=1+1", r"$\x$", SCRIPT]

@@ -9,8 +9,9 @@ from sklearn.metrics import roc_auc_score
 
 from cwbench.api import Method, Readout
 from cwbench.nn import activation
-from cwbench.registry import METHODS
-from cwbench.runner import execute, plan
+from cwbench.plugins.registry import METHODS
+from cwbench.runner.execution import execute
+from cwbench.runner.planning import plan
 from cwbench_tasks.shapes import Shapes
 
 

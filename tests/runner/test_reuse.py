@@ -8,13 +8,13 @@ import torch
 from safetensors.torch import save_file
 
 import cwbench
-from cwbench import cache
 from cwbench.backbones import load_backbone
-from cwbench.errors import UserError
 from cwbench.leaderboard import comparison, grouping
+from cwbench.plugins.registry import METRICS
 from cwbench.records import read_record, read_records
-from cwbench.registry import METRICS
 from cwbench.runner.reopen import reopen
+from cwbench.support import cache
+from cwbench.support.errors import UserError
 from cwbench_tasks.shapes import Shapes
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -151,7 +151,7 @@ def test_a_damaged_record_or_a_lost_checkpoint_is_made_again(run, tmp_path):
 def test_version_1_files_open_whole(tmp_path):
     path = FIXTURES / "record-1.json"
     record = read_record(path)
-    assert record.model_dump_json(indent=1).strip() == path.read_text().strip()
+    assert record.model_dump_json(indent=1, exclude_unset=True) == path.read_text().strip()
     model = cwbench.load(FIXTURES / "checkpoint-1.safetensors")
     test = Shapes(**record.setup.task_settings).load(tmp_path).main_test
     with torch.no_grad():

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cwbench.errors import UserError
-from cwbench.request import Request
+from cwbench.runner.request import Request
+from cwbench.support.errors import UserError
 from cwbench.sweep.file import read_sweep
 from cwbench.sweep.grid import expand, take_shard
 

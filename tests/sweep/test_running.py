@@ -10,8 +10,8 @@ from submitit.slurm.test_slurm import mocked_slurm
 from typer.testing import CliRunner
 
 from cwbench.cli.sweep import sweep
-from cwbench.errors import UserError
 from cwbench.records import read_record
+from cwbench.support.errors import UserError
 from cwbench.sweep import local, slurm
 
 SWEEP = """

@@ -3,9 +3,9 @@ from pathlib import Path
 
 import pytest
 
-from cwbench import downloads, inspection
 from cwbench.api import UserError
-from cwbench.registry import TASKS
+from cwbench.data import downloads, inspection
+from cwbench.plugins.registry import TASKS
 
 HOW_TO = Path(__file__).parents[2] / "docs/add-a-task.md"
 

@@ -5,7 +5,7 @@ from typer.testing import CliRunner
 
 from cwbench.api import ClassSplit, ConceptSplit, ImageFiles, ImageTensors, Splits
 from cwbench.cli.data import app
-from cwbench.inspection import inspect
+from cwbench.data.inspection import inspect
 
 
 def splits_of(train, test):

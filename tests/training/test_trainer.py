@@ -9,12 +9,12 @@ import torch
 from sklearn.linear_model import LogisticRegression
 from torch import nn
 
-from cwbench import cache
-from cwbench.activations import Stream
 from cwbench.api import ImageTensors
-from cwbench.errors import UserError
+from cwbench.data.streams import Stream
 from cwbench.nn import ConceptWhitening
 from cwbench.records import read_records
+from cwbench.support import cache
+from cwbench.support.errors import UserError
 from cwbench.training import trainer as training
 from cwbench.training.budget import Budget
 from cwbench.training.head import fit_head

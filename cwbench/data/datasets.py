@@ -11,9 +11,9 @@ from torch.utils.data import DataLoader, IterableDataset
 from torchvision.transforms.v2 import functional as transforms
 
 from cwbench.api import ClassSplit, ConceptSplit, Images, Splits
-from cwbench.console import track
-from cwbench.errors import UserError
-from cwbench.files import digest
+from cwbench.support.console import track
+from cwbench.support.errors import UserError
+from cwbench.support.files import digest
 
 _TEST_SHARE = 0.3
 

@@ -12,9 +12,9 @@ from typing import Any, Generic, TypeVar
 
 from cwbench.api import ConceptMethod, Metric, Plugin, Task
 from cwbench.api.classifier import as_method
-from cwbench.console import warn
-from cwbench.errors import UserError, unknown
-from cwbench.sources import load_object
+from cwbench.plugins.code import load_object
+from cwbench.support.console import warn
+from cwbench.support.errors import UserError, unknown
 
 P = TypeVar("P", bound=Plugin)
 

@@ -5,8 +5,9 @@ from hypothesis import strategies as st
 from scipy import stats
 from sklearn.metrics import roc_auc_score
 
-from cwbench import statistics
-from cwbench.statistics import (
+from cwbench.records import statistics
+from cwbench.records.protocols import FAIR, PAPER
+from cwbench.records.statistics import (
     Sample,
     interval,
     over_seeds,
@@ -20,14 +21,14 @@ from cwbench.statistics import (
 @given(st.lists(st.tuples(st.integers(-3, 3), st.booleans()), max_size=40))
 def test_weighted_auc_equals_scikit_learn_with_ties(examples):
     scores, labels = map(np.array, zip(*examples, (0, True), (1, False), strict=True))
-    weights = resample(np.arange(len(scores)) // 2, "fair")[:3]
+    weights = resample(np.arange(len(scores)) // 2, FAIR)[:3]
     expected = [roc_auc_score(labels, scores, sample_weight=row.astype(float)) for row in weights]
     assert weighted_auc(scores, labels, weights) == pytest.approx(expected)
 
 
 def test_weighted_auc_is_the_same_in_chunks(monkeypatch):
     scores = np.random.default_rng(0).normal(size=50)
-    arguments = scores, np.arange(50) < 9, resample(np.arange(50), "fair")
+    arguments = scores, np.arange(50) < 9, resample(np.arange(50), FAIR)
     whole = weighted_auc(*arguments)
     monkeypatch.setattr(statistics, "_CHUNK", 350)
     assert weighted_auc(*arguments) == pytest.approx(whole)
@@ -41,7 +42,7 @@ def test_a_part_without_a_class_has_no_auc():
 
 
 def test_bootstrap_weights_follow_the_photograph_and_never_change():
-    weights = resample(np.array([7, 3, 7, 90]), "fair")
+    weights = resample(np.array([7, 3, 7, 90]), FAIR)
     assert weights.shape == (300, 4) and weights.dtype == np.float32
     assert (weights > 0).all() and (weights[:, 0] == weights[:, 2]).all()
     # Records of different releases are paired only while this holds.
@@ -53,7 +54,7 @@ def test_bootstrap_weights_follow_the_photograph_and_never_change():
 @given(st.lists(st.integers(0, 30), min_size=1, max_size=80))
 def test_the_five_parts_split_the_photographs_evenly(groups):
     _, first, group = np.unique(groups, return_index=True, return_inverse=True)
-    parts = resample(np.array(groups), "paper")
+    parts = resample(np.array(groups), PAPER)
     assert len(parts) == 5 and ((parts == 1).sum(0) == 1).all() and (parts.sum(0) == 1).all()
     assert (parts == parts[:, first][:, group]).all()
     assert np.ptp(parts[:, first].sum(1)) <= 1
@@ -61,10 +62,10 @@ def test_the_five_parts_split_the_photographs_evenly(groups):
 
 def test_the_paper_gives_one_standard_deviation_over_the_parts_that_have_a_value():
     parts = np.array([0.7, np.nan, 0.8, 0.9, np.nan])
-    assert interval(0.8, parts, "paper", True) == pytest.approx((0.7, 0.9))
+    assert interval(0.8, parts, PAPER, True) == pytest.approx((0.7, 0.9))
 
 
-@given(st.floats(0, 1), st.lists(st.floats(0, 1), max_size=9), st.sampled_from(["fair", "paper"]))
+@given(st.floats(0, 1), st.lists(st.floats(0, 1), max_size=9), st.sampled_from([FAIR, PAPER]))
 def test_a_bounded_interval_holds_its_value_and_stays_in_bounds(value, replicates, protocol):
     low, high = interval(value, np.array(replicates), protocol, True)
     assert 0 <= low <= value + 1e-12 and value - 1e-12 <= high <= 1
@@ -77,26 +78,26 @@ def test_students_quantile_equals_scipys(degrees):
 
 def test_the_bootstrap_of_a_mean_gives_the_textbook_interval():
     values = np.random.default_rng(0).normal(size=400)
-    weights = resample(np.arange(400), "fair")
-    low, high = interval(values.mean(), weights @ values / weights.sum(1), "fair", False)
+    weights = resample(np.arange(400), FAIR)
+    low, high = interval(values.mean(), weights @ values / weights.sum(1), FAIR, False)
     assert (high - low) / 2 == pytest.approx(1.96 * stats.sem(values), rel=0.1)
 
 
 def test_a_mean_that_hangs_on_a_few_photographs_gets_students_quantile():
     draws = np.random.default_rng(0).standard_exponential((100_000, 6)).sum(1)
-    low, high = interval(6, draws, "fair", False)
+    low, high = interval(6, draws, FAIR, False)
     assert (high - low) / 2 == pytest.approx(stats.t.ppf(0.975, 6) * 6**0.5, rel=0.01)
 
 
 def test_seeds_alone_give_the_paired_t_interval():
     a, b = np.array([0.3, 0.5, 0.45]), np.array([0.2, 0.45, 0.3])
-    gap = weighted_sum([(1, Sample((0, 1, 2), a)), (-1, Sample((0, 1, 2), b))], "fair")
+    gap = weighted_sum([(1, Sample((0, 1, 2), a)), (-1, Sample((0, 1, 2), b))], FAIR)
     assert (gap.low, gap.high) == pytest.approx(stats.ttest_rel(a, b).confidence_interval(), 1e-4)
 
 
 def test_different_seeds_count_as_independent():
     a, b = np.array([0.3, 0.5, 0.45]), np.array([0.2, 0.45, 0.3])
-    gap = weighted_sum([(1, Sample((0, 1, 2), a)), (-1, Sample((3, 4, 5), b))], "fair")
+    gap = weighted_sum([(1, Sample((0, 1, 2), a)), (-1, Sample((3, 4, 5), b))], FAIR)
     half = stats.t.ppf(0.975, 2) * np.hypot(stats.sem(a), stats.sem(b))
     assert gap.high - gap.value == pytest.approx(half, 1e-4)
 
@@ -105,18 +106,18 @@ def test_the_papers_parts_give_the_paired_t_interval():
     a, b = np.random.default_rng(0).random((2, 1, 5))
     a[0, 2] = b[0, 2] = np.nan
     terms = [(sign, Sample((0,), np.nanmean(x, 1), x)) for sign, x in ((1, a), (-1, b))]
-    gap = weighted_sum(terms, "paper")
+    gap = weighted_sum(terms, PAPER)
     expected = stats.ttest_rel(a[0], b[0], nan_policy="omit").confidence_interval()
     assert (gap.low, gap.high) == pytest.approx(expected, 1e-4)
 
 
 def test_seeds_that_agree_do_not_narrow_the_interval():
     replicates = np.random.default_rng(0).normal(0.9, 0.01, 300)
-    mean = over_seeds(Sample((0, 1, 2), np.full(3, 0.9), np.tile(replicates, (3, 1))), "fair")
-    assert (mean.low, mean.high) == pytest.approx(interval(0.9, replicates, "fair", True))
+    mean = over_seeds(Sample((0, 1, 2), np.full(3, 0.9), np.tile(replicates, (3, 1))), FAIR)
+    assert (mean.low, mean.high) == pytest.approx(interval(0.9, replicates, FAIR, True))
 
 
 @pytest.mark.parametrize("values", [[0.4], [0.4, 0.4]])
 def test_no_interval_is_made_up(values):
-    mean = over_seeds(Sample(tuple(range(len(values))), np.array(values)), "fair")
+    mean = over_seeds(Sample(tuple(range(len(values))), np.array(values)), FAIR)
     assert (mean.value, mean.low, mean.high) == (0.4, None, None)

@@ -11,10 +11,10 @@ from types import SimpleNamespace
 import pytest
 from typer.testing import CliRunner
 
-from cwbench import downloads
 from cwbench.api import Download, MissingData, Task, UserError
 from cwbench.cli.data import app
-from cwbench.registry import Registry
+from cwbench.data import downloads
+from cwbench.plugins.registry import Registry
 from cwbench_tasks.places_coco import PlacesCoco
 
 

@@ -8,14 +8,15 @@ import pandas as pd
 from torch import nn
 
 from cwbench.api import ConceptMethod, Splits, Task
-from cwbench.datasets import splits_of
-from cwbench.errors import UserError
+from cwbench.data.datasets import splits_of
 from cwbench.leaderboard import flat, grouping
-from cwbench.records import Protocol
-from cwbench.registry import METHODS
-from cwbench.request import Request
-from cwbench.runner import execute, plan
-from cwbench.settings import configure
+from cwbench.plugins.registry import METHODS
+from cwbench.plugins.settings import configure
+from cwbench.records import ProtocolName
+from cwbench.runner.execution import execute
+from cwbench.runner.planning import plan
+from cwbench.runner.request import Request
+from cwbench.support.errors import UserError
 
 _NEGATIVES = "(negatives)"
 
@@ -29,7 +30,7 @@ def benchmark(
     *,
     negatives: Any = None,
     methods: Sequence[Any] = ("cw-plus", "probe", "tcav"),
-    protocol: Protocol = "fair",
+    protocol: ProtocolName = "fair",
     seed: int = 0,
     settings: Mapping[str, Any] | None = None,
     metrics: Sequence[str] = (),

@@ -19,10 +19,10 @@ from filelock import FileLock
 from rich.filesize import decimal
 from rich.prompt import Confirm
 
-from cwbench import console, files
 from cwbench.api import Download, MissingData, Splits, Task
-from cwbench.errors import UserError, unknown
-from cwbench.folders import data_folder
+from cwbench.support import console, files
+from cwbench.support.errors import UserError, unknown
+from cwbench.support.folders import data_folder
 
 _WORK = ".downloads"
 _CHUNK_BYTES = 1 << 20

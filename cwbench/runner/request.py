@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from cwbench.records import Protocol
+from cwbench.records import ProtocolName
 
 
 class Request(BaseModel):
@@ -16,7 +16,7 @@ class Request(BaseModel):
     task: str
     methods: list[str]
     data: Path | None = None
-    protocol: Protocol = "fair"
+    protocol: ProtocolName = "fair"
     backbone: str | None = None
     weights: str | None = None
     layer: str | None = None

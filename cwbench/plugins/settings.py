@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from cwbench.errors import UserError, unknown
+from cwbench.support.errors import UserError, unknown
 
 Model = TypeVar("Model", bound=BaseModel)
 

@@ -10,10 +10,10 @@ import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
-from cwbench.errors import UserError, unknown
-from cwbench.files import digest
+from cwbench.support.errors import UserError, unknown
+from cwbench.support.files import digest
 
-_OUR_ROOT = Path(__file__).parents[1]
+_OUR_ROOT = Path(__file__).parents[2]
 _OUR_MATHEMATICS = (("cwbench", "nn"), ("cwbench", "metrics"))
 _INTERFACES = ("cwbench.api", "pydantic", "abc", "builtins", "typing")
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import platformdirs
 
-from cwbench.errors import UserError
+from cwbench.support.errors import UserError
 
 
 def cache_folder() -> Path:

@@ -9,9 +9,9 @@ from typing import BinaryIO
 
 from filelock import FileLock, Timeout
 
-from cwbench.errors import UserError
-from cwbench.files import PARTIAL, atomic
-from cwbench.folders import cache_folder
+from cwbench.support.errors import UserError
+from cwbench.support.files import PARTIAL, atomic
+from cwbench.support.folders import cache_folder
 
 GB = 10**9
 DEFAULT_LIMIT_GB = 40

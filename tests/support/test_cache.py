@@ -8,10 +8,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cwbench import activations, cache
-from cwbench.activations import Stream
 from cwbench.api import ImageTensors
-from cwbench.errors import UserError
+from cwbench.data import streams
+from cwbench.data.streams import Stream
+from cwbench.support import cache
+from cwbench.support.errors import UserError
 
 PIXELS = torch.arange(20 * 12.0).view(20, 3, 2, 2)
 
@@ -78,7 +79,7 @@ def test_a_stream_gives_the_same_rows_cached_or_not(rows, batch_size, cached):
 
 
 def test_large_rows_are_mapped_from_disk_or_refused(monkeypatch):
-    monkeypatch.setattr(activations, "_IN_MEMORY_BYTES", 0)
+    monkeypatch.setattr(streams, "_IN_MEMORY_BYTES", 0)
     assert torch.equal(stream().take([5, 2]).tensor("Reading"), PIXELS[[5, 2]])
     assert len(names()) == 1
     monkeypatch.setenv("CWBENCH_CACHE_GB", "1e-7")
@@ -88,7 +89,7 @@ def test_large_rows_are_mapped_from_disk_or_refused(monkeypatch):
 
 def test_workers_give_the_batches_in_order(monkeypatch):
     stored = stream().cached("Decoding")
-    monkeypatch.setattr(activations, "_workers", lambda _: 1)
+    monkeypatch.setattr(streams, "_workers", lambda _: 1)
     wanted = [np.array([3, 1]), np.array([19]), np.array([0, 8])]
     assert all(
         torch.equal(got, PIXELS[rows])

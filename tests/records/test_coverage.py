@@ -1,6 +1,6 @@
 """Do the 95% intervals cover the truth 95% of the time?
 
-`python tests/test_coverage.py 1000` prints the figures of docs/leaderboard.md.
+`python tests/records/test_coverage.py 1000` prints the figures of docs/leaderboard.md.
 """
 
 import sys
@@ -9,7 +9,15 @@ import numpy as np
 import pytest
 from scipy.special import ndtr
 
-from cwbench.statistics import Sample, interval, over_seeds, resample, weighted_auc, weighted_sum
+from cwbench.records.protocols import FAIR
+from cwbench.records.statistics import (
+    Sample,
+    interval,
+    over_seeds,
+    resample,
+    weighted_auc,
+    weighted_sum,
+)
 
 PHOTOGRAPHS = [12, 25, 50]  # Of each concept; 60 more show none. Each yields 1.8 crops on average.
 SEPARATION = np.array([[2.3, 1.8, 1.3], [2.0, 1.5, 1.0]])  # (method, concept)
@@ -20,7 +28,7 @@ def simulate(random, seed_noise, draws):
     """AUCs (method, seed, concept, 1 + draws): on the test set, then on its resamplings."""
     kind = np.repeat(np.arange(4), [*PHOTOGRAPHS, 60])
     groups = np.repeat(np.arange(len(kind)), 1 + random.poisson(0.8, len(kind)))
-    weights = np.vstack([np.ones(len(groups), "f"), resample(groups, "fair")[:draws]])
+    weights = np.vstack([np.ones(len(groups), "f"), resample(groups, FAIR)[:draws]])
 
     def noise(*shape):
         """Unit variance, half of it shared by a photograph's crops."""
@@ -50,15 +58,15 @@ def coverage(trials, seed_noise, draws=300):
         aucs = simulate(random, seed_noise, draws)
         for scope, concepts in {"mean": [0, 1, 2], "common": [2], "rare": [0]}.items():
             (a, b), (true_a, true_b) = aucs[:, :, concepts].mean(2), truths[:, concepts].mean(1)
-            low, high = interval(a[0, 0], a[0, 1:], "fair", True)
+            low, high = interval(a[0, 0], a[0, 1:], FAIR, True)
             hits.setdefault(("value", 1, scope), []).append(low <= true_a <= high)
             for seeds in (1, 2, 3):
                 if seeds > 1:
-                    mean = over_seeds(sample(a[:seeds]), "fair")
+                    mean = over_seeds(sample(a[:seeds]), FAIR)
                     hits.setdefault(("value", seeds, scope), []).append(
                         mean.low <= true_a <= mean.high
                     )
-                gap = weighted_sum([(1, sample(a[:seeds])), (-1, sample(b[:seeds]))], "fair")
+                gap = weighted_sum([(1, sample(a[:seeds])), (-1, sample(b[:seeds]))], FAIR)
                 hit = gap.low <= true_a - true_b <= gap.high
                 hits.setdefault(("difference", seeds, scope), []).append(hit)
     return {key: np.mean(values) for key, values in hits.items()}

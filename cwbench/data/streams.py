@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from cwbench import cache
 from cwbench.api import Images
-from cwbench.console import track
-from cwbench.errors import UserError
-from cwbench.files import digest
+from cwbench.support import cache
+from cwbench.support.console import track
+from cwbench.support.errors import UserError
+from cwbench.support.files import digest
 
 _IN_MEMORY_BYTES = 500 * 10**6
 

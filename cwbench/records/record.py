@@ -2,16 +2,21 @@
 
 import base64
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Final, Literal
 
 import numpy as np
 from pydantic import AfterValidator, AwareDatetime, BaseModel, ConfigDict, ValidationError
 
-from cwbench.console import warn
-from cwbench.errors import UserError
-from cwbench.files import atomic, slug
+from cwbench.records.protocols import PROTOCOLS, Protocol, ProtocolName
+from cwbench.support.console import warn
+from cwbench.support.errors import UserError
+from cwbench.support.files import atomic, slug
 
-Protocol = Literal["fair", "paper"]
+SCHEMA_VERSION: Final = 2
+RECIPE = 2
+"""The harness's version, in every record and cache key. Raise it when any number would change."""
+
+Supervision = Literal["none", "labels", "pairs"]
 Direction = Literal["higher", "lower", "neither"]
 Scope = Literal["readout", "space", "model"]
 
@@ -61,6 +66,8 @@ class Setup(Part):
     """The task's label for the data."""
     split: Literal["test", "validation"] = "test"
     image_size: int | None = None
+    crop_ratio: float = 1
+    """The share of a whole photograph's shorter side that the network sees."""
     backbone: str = ""
     weights: str = ""
     layer: str = ""
@@ -75,22 +82,38 @@ class Hashes(Part):
     data: str = ""
     weights: str = ""
     pretrained: str = ""
-    """What random `weights` were pretrained into, which differs from machine to machine."""
+    """Only in recipe 1: what random `weights` were pretrained into on the run's machine."""
     method: str = ""
     metrics: dict[str, str] = {}
 
 
+class Facts(Part):
+    """What the harness saw a method do, whichever class it derives from."""
+
+    network: Literal["frozen", "trained"]
+    """Whether the method left the network's function as it found it."""
+    supervision: Supervision
+    """The most that it read of the concepts: nothing, labels, or pairs that differ in one."""
+    axes_per_concept: int
+    """The numbers at each cell that an edit of one concept sets; 0 if it cannot be edited."""
+
+
 class Record(Part):
-    schema_version: Literal[1]
+    """Version 2 only adds fields. Their defaults say what was true of every version 1 record."""
+
+    schema_version: Literal[1, 2]
+    recipe: int = 1
     task: str
     method: str
-    protocol: Protocol
+    protocol: ProtocolName
     seed: int
     metrics: dict[str, Score]
     run_id: str = ""
     origin: str = ""
     """Where the method comes from, empty if built in. Two methods may share a name."""
     family: Literal["post-hoc", "intrinsic"] = "post-hoc"
+    facts: Facts | None = None
+    """None in version 1, which did not observe them."""
     oracle: bool = False
     """Whether a choice was made on the test set."""
     settings: dict[str, Any] = {}
@@ -107,13 +130,19 @@ class Record(Part):
     peak_memory_mb: float | None = None
     finished: AwareDatetime | None = None
 
+    @property
+    def rules(self) -> Protocol:
+        return PROTOCOLS[self.protocol]
+
     def conditions(self) -> dict[str, Any]:
         """Runs are ranked together only if all of these agree."""
         return {
             "task": self.task,
+            "recipe": self.recipe,
             "protocol": self.protocol,
             "split": self.setup.split,
             "data": self.hashes.data,
+            "crop_ratio": self.setup.crop_ratio,
             "backbone": self.setup.backbone,
             "weights": self.hashes.pretrained or self.hashes.weights,
             "layer": self.setup.layer,
@@ -137,6 +166,8 @@ def read_record(path: Path) -> Record:
     except ValidationError as error:
         first = error.errors()[0]
         cause = f"{'.'.join(map(str, first['loc']))} {first['msg']}".strip()
+        if first["loc"] == ("schema_version",) and first["type"] == "literal_error":
+            cause = f"its version is {first['input']!r}: a newer cwbench may read it"
     except (OSError, UnicodeError) as error:
         cause = str(error)
     raise UserError(f"{path} is not a readable record ({cause}).")

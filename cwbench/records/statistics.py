@@ -6,7 +6,7 @@ from functools import cache, cached_property, reduce
 
 import numpy as np
 
-from cwbench.records import Protocol
+from cwbench.records.protocols import Protocol
 
 DRAWS = 300
 PARTS = 5
@@ -24,7 +24,7 @@ def resample(groups: np.ndarray, protocol: Protocol) -> np.ndarray:
     """
     names, group = np.unique(np.asarray(groups), return_inverse=True)
     random = np.random.RandomState(_SEED)  # NumPy promises never to change this stream.
-    if protocol == "paper":
+    if not protocol.bootstrap:
         weights = random.permutation(len(names)) % PARTS == np.arange(PARTS)[:, None]
     else:
         weights = random.standard_exponential((DRAWS, len(names)))
@@ -64,10 +64,10 @@ def interval(
     replicates = replicates[np.isfinite(replicates)]
     if len(replicates) < 2:
         return float(value), float(value)
-    spread = _half_width(replicates) if protocol == "fair" else replicates.std(ddof=1)
+    spread = _half_width(replicates) if protocol.bootstrap else replicates.std(ddof=1)
     if not bounded:
         return float(value - spread), float(value + spread)
-    if protocol == "fair":
+    if protocol.bootstrap:
         return _on_logit_scale(value, spread)
     return float(max(value - spread, 0)), float(min(value + spread, 1))
 
@@ -105,10 +105,12 @@ Terms = Sequence[tuple[float, Sample]]
 def over_seeds(sample: Sample, protocol: Protocol) -> Estimate:
     """The mean: with a 95% interval over photographs and seeds, or the paper's deviation."""
     value, replicates = sample.mean, sample.replicates
-    if sample.stated and (len(sample.seeds) == 1 or (protocol == "paper" and replicates is None)):
+    if sample.stated and (
+        len(sample.seeds) == 1 or (not protocol.bootstrap and replicates is None)
+    ):
         return Estimate(value, *sample.stated)
     bounded = replicates is not None and not ((replicates < 0) | (replicates > 1)).any()
-    if protocol == "paper":
+    if not protocol.bootstrap:
         if replicates is None or np.isfinite(replicates).all(0).sum() < 2:
             return Estimate(value)
         return Estimate(value, *interval(value, replicates.mean(0), protocol, bounded))
@@ -126,15 +128,15 @@ def weighted_sum(terms: Terms, protocol: Protocol) -> Estimate:
     """
     value = sum(weight * sample.mean for weight, sample in terms)
     drawn = _paired_replicates(terms)
-    per_part = 1 / drawn[0].shape[1] if drawn and protocol == "paper" else 1
+    per_part = 1 / drawn[0].shape[1] if drawn and not protocol.bootstrap else 1
     if drawn:
         total = reduce(np.add, (rows.sum(0) / len(rows) for rows in drawn))
-        if protocol == "fair":
+        if protocol.bootstrap:
             squares = _half_width(total) ** 2
         else:
             squares = student_95(len(total) - 1) ** 2 * per_part * _variance(total)
     elif all(sample.stated for _, sample in terms):
-        widen = student_95(PARTS - 1) / PARTS**0.5 if protocol == "paper" else 1
+        widen = student_95(PARTS - 1) / PARTS**0.5 if not protocol.bootstrap else 1
         squares = sum(
             (widen * w * (s.stated[1] - s.stated[0]) / 2) ** 2 for w, s in terms if s.stated
         )

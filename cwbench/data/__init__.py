@@ -1,0 +1,1 @@
+"""Getting images to the harness: downloads, users' datasets, inspection and streams."""

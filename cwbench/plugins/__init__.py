@@ -1,0 +1,1 @@
+"""Finding plugins, loading a user's code, and checking settings."""

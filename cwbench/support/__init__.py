@@ -1,0 +1,1 @@
+"""Plumbing that knows nothing of concepts: errors, the console, files and the cache."""
