@@ -53,12 +53,16 @@ def weighted_auc(scores: np.ndarray, labels: np.ndarray, weights: np.ndarray) ->
 
 
 def interval(
-    value: float, replicates: np.ndarray, protocol: Protocol, bounded: bool
+    value: float,
+    replicates: np.ndarray,
+    protocol: Protocol,
+    bounded: bool,
+    groups: int | None = None,
 ) -> tuple[float, float]:
     """One run's 95% interval (`fair`), or ± one standard deviation over the parts (`paper`).
 
-    `bounded` says that the metric lies in [0, 1]. With fewer than two finite replicates the
-    interval has no width.
+    `bounded` says that the metric lies in [0, 1], and `groups` is the number of test photographs.
+    With fewer than two finite replicates the interval has no width.
     """
     replicates = np.asarray(replicates, float)
     replicates = replicates[np.isfinite(replicates)]
