@@ -66,8 +66,8 @@ def check(
 
     out = Console(markup=False, highlight=False, emoji=False)
     out.print(f"{splits.label}; {splits.image_size} px", soft_wrap=True)
-    out.print(_table(("class", "train", "test"), found.classes))
-    out.print(_table(("concept", "train", "test", "unknown"), found.concepts))
+    out.print(_table(("class", *found.sides), found.classes))
+    out.print(_table(("concept", *found.sides, "unknown"), found.concepts))
     out.print(f"Default concepts: {', '.join(splits.concepts)}", soft_wrap=True)
     out.print(f"Unreadable files: {len(found.unreadable):,}")
     shown = found.unreadable if every else found.unreadable[:_UNREADABLE_SHOWN]

@@ -1,7 +1,7 @@
 """What a task's splits hold, and what is wrong with them."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,37 +11,41 @@ from cwbench.api import ClassSplit, ConceptSplit, ImageFiles, Images, Splits
 
 @dataclass(frozen=True)
 class Inspection:
-    classes: dict[str, tuple[int, int]]
-    """Training and test examples of each."""
-    concepts: dict[str, tuple[int, int, int]]
-    """Training and test examples of each, and examples of both splits where it is unknown."""
+    sides: tuple[str, ...]
+    """The splits that are counted: train, test and, if the data has one, validation."""
+    classes: dict[str, tuple[int, ...]]
+    """The examples of each in each split."""
+    concepts: dict[str, tuple[int, ...]]
+    """The examples of each in each split, and then all those where it is unknown."""
     unreadable: list[str]
     warnings: list[str]
 
 
 def inspect(splits: Splits) -> Inspection:
     """Trusts nothing: a plugin's task may have left in unreadable files, or test photographs."""
-    main = splits.main_train, splits.main_test
-    concept = splits.concept_train, splits.concept_test
-    train, test = (part.labels.bincount(minlength=len(splits.classes)).tolist() for part in main)
-    classes = dict(zip(splits.classes, zip(train, test, strict=True), strict=False))
+    main = {"train": splits.main_train, "test": splits.main_test}
+    concept = {"train": splits.concept_train, "test": splits.concept_test}
+    if splits.main_validation and splits.concept_validation:
+        main["validation"] = splits.main_validation
+        concept["validation"] = splits.concept_validation
+    sizes = (part.labels.bincount(minlength=len(splits.classes)).tolist() for part in main.values())
 
     unknown = np.zeros(len(splits.bank), int)
-    for part in concept:
+    for part in concept.values():
         if part.known is not None:
             unknown += (~part.known).sum(0).numpy()
-    train, test = (_positives(part) for part in concept)
-    counts = zip(train, test, unknown.tolist(), strict=True)
+    counts = zip(*map(_positives, concept.values()), unknown.tolist(), strict=True)
 
     unreadable = list(splits.skipped)
-    for images in (part.images for part in (*main, *concept)):
+    for images in (part.images for part in (*main.values(), *concept.values())):
         if isinstance(images, ImageFiles):
             unreadable += images.scan().problems.values()
     return Inspection(
-        classes,
+        tuple(main),
+        dict(zip(splits.classes, zip(*sizes, strict=False), strict=False)),
         dict(zip(splits.bank, counts, strict=True)),
         list(dict.fromkeys(unreadable)),
-        [*splits.notes, *_overlaps(splits)],
+        [*splits.notes, *_overlaps({"class": main, "concept": concept}, splits.image_size)],
     )
 
 
@@ -49,25 +53,27 @@ def _positives(part: ConceptSplit) -> list[int]:
     return (part.labels if part.known is None else part.labels & part.known).sum(0).tolist()
 
 
-def _overlaps(splits: Splits) -> Iterator[str]:
-    size = splits.image_size
-    tested = np.concatenate(
-        [_content(part.images, size) for part in (splits.main_test, splits.concept_test)]
-    )
-    trained: dict[str, ClassSplit | ConceptSplit] = {
-        "class": splits.main_train,
-        "concept": splits.concept_train,
+def _overlaps(
+    parts: Mapping[str, Mapping[str, ClassSplit | ConceptSplit]], size: int
+) -> Iterator[str]:
+    content = {
+        (kind, side): _content(part.images, size)
+        for kind, sides in parts.items()
+        for side, part in sides.items()
     }
-    for kind, part in trained.items():
-        content = _content(part.images, size)
-        copies = np.flatnonzero(np.isin(content, tested) & (content != 0)).tolist()
-        if copies:
-            files = part.images if isinstance(part.images, ImageFiles) else None
-            example = files.path(copies[0]) if files else f"example {copies[0]}"
-            yield (
-                f"{len(copies):,} of the {kind} training examples come from an image that is "
-                f"also in a test split, such as {example}."
-            )
+    for side, held in (("train", "test"), ("train", "validation"), ("validation", "test")):
+        if ("class", side) not in content or ("class", held) not in content:
+            continue
+        held_out = np.concatenate([content[kind, held] for kind in parts])
+        for kind, sides in parts.items():
+            own, images = content[kind, side], sides[side].images
+            if copies := np.flatnonzero(np.isin(own, held_out) & (own != 0)).tolist():
+                files = images if isinstance(images, ImageFiles) else None
+                example = files.path(copies[0]) if files else f"example {copies[0]}"
+                yield (
+                    f"{len(copies):,} of the {kind} {side.replace('train', 'training')} examples "
+                    f"come from an image that is also in a {held} split, such as {example}."
+                )
 
 
 def _content(images: Images, size: int) -> np.ndarray:

@@ -1,5 +1,6 @@
 """From listed files to splits that share no photograph."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Annotated, Any
@@ -9,10 +10,13 @@ import torch
 from pydantic import Field
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
+from torch import Tensor
 
 from cwbench.api import ClassSplit, ConceptSplit, ImageFiles, Splits, UserError
 
 ImageSize = Annotated[int, Field(ge=32, le=1024)] | None
+TRAIN, TEST, VALIDATION = range(3)
+SIDES = ("training", "test", "validation")
 TEST_SHARE = 0.2
 # Rare concepts need more than the usual fifth to be tested at all.
 RARE_TEST_SHARE = 0.4
@@ -124,58 +128,85 @@ def natural_size(images: ImageFiles) -> int:
 
 
 def assemble(
-    main: tuple[Examples, Examples],
-    concept: tuple[Examples, Examples],
+    main: Sequence[Examples],
+    concept: Sequence[Examples],
     findings: Findings,
     image_size: int | None,
     **description: Any,
 ) -> Splits:
-    """`Splits` from (train, test) pairs, less the training copies of any test photograph."""
-    tested = np.concatenate([main[1].images.scan().content, concept[1].images.scan().content])
+    """`Splits` from (train, test) or (train, test, validation), with no image in two of them.
 
-    def apart(train: Examples, test: Examples, kind: str) -> tuple[Examples, Examples]:
-        copies = np.isin(train.images.scan().content, tested)
-        if copies.any():
-            findings.notes.append(
-                f"Left out {copies.sum():,} of the {kind} training examples whose image is also "
-                f"in a test split, such as {train.images.path(int(copies.argmax()))}."
-            )
-            train = train[~copies]
-        for split, name in ((train, "training"), (test, "test")):
-            if not len(split):
-                raise UserError(f"No {kind} {name} examples are left. Add more distinct images.")
-        numbers = _numbered(np.concatenate([test.groups, train.groups]))
-        return replace(train, groups=numbers[len(test) :]), replace(
-            test, groups=numbers[: len(test)]
-        )
+    The test split keeps such an image; failing that, the training split.
+    """
+    parts = {"class": list(main), "concept": list(concept)}
+    taken = np.zeros(0, np.int64)
+    for side in (TEST, TRAIN, VALIDATION)[: len(main)]:
+        for kind, splits in parts.items():
+            splits[side] = _without(taken, splits[side], side, kind, findings)
+        taken = np.concatenate([taken, *(_content(splits[side]) for splits in parts.values())])
+    for side, (kind, splits) in itertools.product((TRAIN, TEST), parts.items()):
+        if not len(splits[side]) and (kind == "class" or description["bank"]):
+            raise UserError(f"No {kind} {SIDES[side]} examples are left. Add more distinct images.")
 
-    main, concept = apart(*main, "class"), apart(*concept, "concept")
-    main_train, main_test = (
-        ClassSplit(part.images, torch.tensor(part.labels).long(), torch.tensor(part.groups))
-        for part in main
-    )
-    concept_train, concept_test = (
+    classes = [
+        ClassSplit(part.images, torch.tensor(part.labels).long(), groups)
+        for part, groups in zip(parts["class"], _renumbered(parts["class"]), strict=True)
+    ]
+    concepts = [
         ConceptSplit(
             part.images,
             torch.tensor(part.labels).bool(),
-            torch.tensor(part.groups),
+            groups,
             None if part.known is None else torch.tensor(part.known),
         )
-        for part in concept
-    )
+        for part, groups in zip(parts["concept"], _renumbered(parts["concept"]), strict=True)
+    ]
+    if classes[VALIDATION:]:
+        if len(classes[VALIDATION].images) and (
+            len(concepts[VALIDATION].images) or not description["bank"]
+        ):
+            description["main_validation"] = classes[VALIDATION]
+            description["concept_validation"] = concepts[VALIDATION]
+        else:
+            findings.notes.append(
+                "The validation split is not used, since it needs examples of both classes and "
+                "concepts. --validation holds out training images instead."
+            )
     return Splits(
-        image_size=image_size or natural_size(main[1].images),
-        main_train=main_train,
-        main_test=main_test,
-        concept_train=concept_train,
-        concept_test=concept_test,
+        image_size=image_size or natural_size(main[TEST].images),
+        main_train=classes[TRAIN],
+        main_test=classes[TEST],
+        concept_train=concepts[TRAIN],
+        concept_test=concepts[TEST],
         skipped=list(dict.fromkeys(findings.skipped)),
         notes=findings.notes,
         **description,
     )
 
 
-def _numbered(groups: np.ndarray) -> np.ndarray:
-    """Hashes as 0, 1, 2… in order of appearance."""
+def _content(examples: Examples) -> np.ndarray:
+    return examples.images.scan().content
+
+
+def _without(
+    taken: np.ndarray, examples: Examples, side: int, kind: str, findings: Findings
+) -> Examples:
+    copies = np.isin(_content(examples), taken)
+    if not copies.any():
+        return examples
+    findings.notes.append(
+        f"Left out {copies.sum():,} of the {kind} {SIDES[side]} examples whose image is also in a "
+        f"{'test' if side == TRAIN else 'training or test'} split, such as "
+        f"{examples.images.path(int(copies.argmax()))}."
+    )
+    return examples[~copies]
+
+
+def _renumbered(splits: Sequence[Examples]) -> list[Tensor]:
+    """Each split's groups as 0, 1, 2… in order of appearance, starting with the test split."""
+    ordered = [splits[TEST], splits[TRAIN], *splits[VALIDATION:]]
+    groups = np.concatenate([split.groups for split in ordered])
     _, first, inverse = np.unique(groups, return_index=True, return_inverse=True)
-    return np.argsort(np.argsort(first))[inverse]
+    numbers = torch.tensor(np.argsort(np.argsort(first))[inverse])
+    test, train, *validation = numbers.split([len(split) for split in ordered])
+    return [train, test, *validation]

@@ -1,4 +1,5 @@
 import shutil
+from dataclasses import replace
 
 import torch
 from typer.testing import CliRunner
@@ -25,6 +26,23 @@ def test_counts_and_leaks_of_images_in_memory():
     assert (clean.concepts, clean.warnings) == ({"red": (2, 1, 1)}, [])
     leaky = inspect(splits_of(ImageTensors(pixels[:3]), ImageTensors(pixels[2:5])))
     assert "example 2" in leaky.warnings[0]
+
+
+def test_a_validation_split_is_counted_and_checked_for_leaks():
+    pixels = torch.rand(7, 3, 8, 8, generator=torch.Generator().manual_seed(0))
+    splits = splits_of(ImageTensors(pixels[:3]), ImageTensors(pixels[3:6]))
+    held = ImageTensors(pixels[[6, 4, 2]])
+    found = inspect(
+        replace(
+            splits,
+            main_validation=ClassSplit(held, torch.tensor([2, 2, 0])),
+            concept_validation=ConceptSplit(held, torch.ones(3, 1, dtype=torch.bool)),
+        )
+    )
+    assert found.classes == {"a": (2, 2, 1), "b": (1, 1, 0), "c": (0, 0, 2)}
+    assert found.concepts == {"red": (2, 1, 3, 1)}
+    assert "training examples come from an image that is also in a validation" in found.warnings[0]
+    assert found.warnings[2].endswith("also in a test split, such as example 1.")
 
 
 def test_a_plugins_unreadable_and_leaked_files_are_found(disk):
