@@ -2,12 +2,13 @@
 
 from cwbench.backbones.backbone import Backbone
 from cwbench.backbones.layers import Site, describe_sites, resolve_layer
-from cwbench.backbones.loading import from_module, load_backbone
+from cwbench.backbones.loading import count_classes, from_module, load_backbone
 from cwbench.backbones.splitting import split
 
 __all__ = [
     "Backbone",
     "Site",
+    "count_classes",
     "describe_sites",
     "from_module",
     "load_backbone",

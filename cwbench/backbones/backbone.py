@@ -14,11 +14,11 @@ IMAGENET_STD: Triple = (0.229, 0.224, 0.225)
 class Backbone:
     name: str
     net: nn.Module = field(repr=False)
-    """On the CPU, in float32 and evaluation mode. Maps (n, 3, h, w) to (n, classes)."""
+    """On the CPU, in float32 and evaluation mode. Maps images to logits (n, classes)."""
     weights: str
     """An id or a file's name, never a path: records are shared."""
     digest: str
-    """Of the loaded tensors and the normalisation; of the source too, for a user's network."""
+    """Of the loaded tensors and the normalisation; of a user's code and its outputs too."""
     pretrained: bool
     head: str | None
     """The path of the final Linear."""
@@ -32,3 +32,7 @@ class Backbone:
     """The side in pixels, if the architecture takes no other."""
     crop_ratio: float = 1
     """The share of a photograph's shorter side that the weights' publisher keeps for testing."""
+    input_shape: tuple[int, ...] | None = None
+    """(channels, h, w), where the user's own tensors decide it. Otherwise square RGB."""
+    former_digest: str | None = None
+    """What release 1 gave as the digest of a user's network, for reopening its records."""

@@ -2,8 +2,11 @@
 
 import argparse
 import pickle
+import tarfile
 import warnings
+import zipfile
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -62,6 +65,22 @@ def _plain_data() -> list[Any]:
 
 
 def _damaged(path: Path) -> UserError:
+    """Archives that are whole are told by their members' names. Nothing in them is read."""
+    with suppress(tarfile.TarError, OSError, EOFError), tarfile.open(path) as archive:
+        if {"pickle", "storages", "tensors"} <= set(names := archive.getnames()):
+            return UserError(
+                f"{path} is in the tar format of PyTorch's first releases, which can be read only "
+                "by running the code in it. If you trust it, save it anew: "
+                "torch.save(torch.load(OLD, weights_only=False), NEW)."
+            )
+        if names:
+            return UserError(f"{path} is a tar archive. Unpack it, and name the weights inside.")
+    with suppress(zipfile.BadZipFile, OSError), zipfile.ZipFile(path) as zipped:
+        if any(name.endswith("/constants.pkl") for name in zipped.namelist()):
+            return UserError(
+                f"{path} is a TorchScript program. If you trust it, save its tensors: "
+                "torch.save(torch.jit.load(OLD).state_dict(), NEW)."
+            )
     return UserError(
         f"{path} is truncated, or is neither a safetensors nor a PyTorch file. "
         "Delete it and get it again."

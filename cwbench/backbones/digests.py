@@ -4,13 +4,19 @@ import hashlib
 import inspect
 import marshal
 from collections.abc import Mapping
+from contextlib import suppress
 from types import FunctionType
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.nn.modules.dropout import _DropoutNd
 
+from cwbench.backbones.trials import Shape, copy_of, run
 from cwbench.support import files
+from cwbench.support.errors import UserError
+
+_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 
 
 def tensors_digest(state: Mapping[str, Any], without: str | None = None) -> str:
@@ -19,7 +25,7 @@ def tensors_digest(state: Mapping[str, Any], without: str | None = None) -> str:
     for key, tensor in sorted(state.items()):
         # Old checkpoints lack the counters, which do not change what the network computes.
         skipped = key.endswith("num_batches_tracked") or key.rpartition(".")[0] == without
-        if isinstance(tensor, torch.Tensor) and not skipped:
+        if isinstance(tensor, Tensor) and not skipped:
             content.update(f"{key}{tuple(tensor.shape)}".encode())
             content.update(tensor.cpu().contiguous().numpy().data)
     return content.hexdigest()
@@ -47,6 +53,43 @@ def structure_digest(net: nn.Module, without: str | None) -> str:
     return files.digest(code, settings)
 
 
+def behaviour_digest(net: nn.Module, shape: Shape) -> str:
+    """Of what no state dict or source shows: hooks, unsaved buffers, globals, closures.
+
+    There is no end to such things, so each module's output on fixed images is taken too.
+    """
+    hooks = [[_setting([*getattr(m, kind).values()]) for kind in _HOOKS] for m in net.modules()]
+    buffers = tensors_digest(dict(net.named_buffers()))
+    # In float64 every processor agrees on the digits that are kept.
+    with suppress(UserError):
+        return files.digest(hooks, buffers, _outputs(net, shape, torch.float64))
+    return files.digest(hooks, buffers, _outputs(net, shape, torch.float32))
+
+
+def _outputs(net: nn.Module, shape: Shape, dtype: torch.dtype) -> list[str]:
+    seen: list[str] = []
+
+    def note(_module: nn.Module, _inputs: object, output: object) -> None:
+        if isinstance(output, Tensor) and output.is_floating_point() and output.numel():
+            values = output.double().flatten()
+            size = values.square().mean().sqrt()
+            # The distance from a ramp notices signs and order, and never cancels to nothing.
+            ramp = torch.linspace(0.5, 1.5, len(values), dtype=torch.float64)
+            seen.append(f"{size:.6e} {(values - size * ramp).norm():.6e}")
+
+    net = copy_of(net).to(dtype)
+    for module in net.modules():
+        module.register_forward_hook(note)
+        if isinstance(module, _DropoutNd):
+            module.p = 0  # Its draws differ between processors.
+    generator = torch.Generator().manual_seed(0)
+    images = 6 * torch.rand(2, *shape, generator=generator, dtype=torch.float64).to(dtype) - 3
+    run(net, images)
+    with suppress(UserError):
+        run(net, images, training=True)
+    return seen
+
+
 def _code(function: FunctionType) -> str:
     try:
         return inspect.getsource(function)
@@ -56,7 +99,7 @@ def _code(function: FunctionType) -> str:
 
 def _setting(value: object) -> object:
     """An attribute, free of memory addresses."""
-    if isinstance(value, torch.Tensor):
+    if isinstance(value, Tensor):
         return value.tolist()
     if isinstance(value, list | tuple):
         return [_setting(item) for item in value]

@@ -1,5 +1,6 @@
 """The sites of a network: the modules whose output a method can read or change."""
 
+import re
 from collections import Counter
 from itertools import count
 from typing import NamedTuple
@@ -8,7 +9,8 @@ from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from cwbench.backbones.backbone import Backbone
-from cwbench.backbones.survey import USUAL_SIZE, Shape, Survey, survey
+from cwbench.backbones.survey import USUAL_SIZE, Survey, survey
+from cwbench.backbones.trials import Shape, rgb
 from cwbench.support.errors import UserError, unknown
 
 _SEE_LIST = "`cwbench list layers` shows the sites."
@@ -91,22 +93,40 @@ def resolve_layer(backbone: Backbone, layer: str | None) -> tuple[str, int | Non
         if layer in paths:
             advice += f"; the module of that name is .{layer}"
         raise UserError(f"Unknown layer {layer} of {backbone.name}. {advice}. {_SEE_LIST}")
-    path = layer.removeprefix(".")
-    if path not in paths:
+    path = _own_path(backbone.net, layer.removeprefix("."))
+    if path is None:
         raise unknown("layer", layer, paths, _SEE_LIST)
-    seen = survey(backbone.net, backbone.input_size or USUAL_SIZE)
+    seen = _survey(backbone, USUAL_SIZE)
     if not seen.is_site(path):
         calls = len(seen.outputs.get(path, []))
         reason = {0: "it is never called", 1: "its output is not a tensor"}.get(
             calls, f"it is called {calls} times in a forward pass"
         )
         raise UserError(f"Layer {path} cannot be a site: {reason}. {_SEE_LIST}")
+    shape = seen.outputs[path][0] or ()
+    if not 2 <= len(shape) <= 4 or shape[0] != len(seen.logits):
+        raise UserError(
+            f"Layer {path} cannot be a site: for {len(seen.logits)} images it gives {shape}, which "
+            f"is not maps, tokens or a vector for each image. {_SEE_LIST}"
+        )
     return path, _numbers(backbone).get(path)
+
+
+def _own_path(net: nn.Module, path: str) -> str | None:
+    """The first name of the module at `path`, which may lead through wrappers that are gone."""
+    modules = dict(net.named_modules(remove_duplicate=False))
+    while path not in modules and (wrapper := re.match(r"(module|_orig_mod)\.", path)):
+        path = path[wrapper.end() :]
+    return next((name for name, m in modules.items() if name and m is modules.get(path)), None)
+
+
+def _survey(backbone: Backbone, size: int) -> Survey:
+    return survey(backbone.net, backbone.input_shape or rgb(backbone.input_size or size))
 
 
 def describe_sites(backbone: Backbone, image_size: int, everything: bool = False) -> list[Site]:
     """The numbered sites, or every module that can be one, in the order they run."""
-    seen = survey(backbone.net, backbone.input_size or image_size)
+    seen = _survey(backbone, image_size)
     numbers = _numbers(backbone)
     return [
         Site(numbers.get(path), path, type(backbone.net.get_submodule(path)).__name__, shape[1:])

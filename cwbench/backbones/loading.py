@@ -1,6 +1,5 @@
 """Putting an architecture, its weights and a head for the task together."""
 
-import copy
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -9,14 +8,17 @@ from typing import Any
 import torch
 from torch import nn
 
-from cwbench.backbones import architectures, own
+from cwbench.backbones import architectures, outputs, own
 from cwbench.backbones.architectures import PAPER_WEIGHTS, RANDOM
 from cwbench.backbones.backbone import IMAGENET_MEAN, IMAGENET_STD, Backbone, Triple
-from cwbench.backbones.digests import structure_digest, tensors_digest
+from cwbench.backbones.digests import behaviour_digest, structure_digest, tensors_digest
 from cwbench.backbones.layers import number_sites
 from cwbench.backbones.layouts import translate, upgrade_timm
 from cwbench.backbones.survey import USUAL_SIZE, demanded_size, survey
+from cwbench.backbones.trials import Shape, copy_of, rgb
 from cwbench.backbones.weights import Weights, find_weights
+from cwbench.nn.layout import mark_channel_dims
+from cwbench.nn.paths import put_at
 from cwbench.support import files
 from cwbench.support.errors import UserError
 
@@ -36,14 +38,26 @@ def load_backbone(name: str, weights: str | None, classes: int) -> Backbone:
         return _load_named(architectures.canonical(name), weights, classes)
 
 
-def from_module(net: nn.Module, classes: int, size: int | None = None) -> Backbone:
-    """A copy of a user's trained network, for images of `size` px if that is known."""
+def from_module(net: nn.Module, classes: int, size: int | Shape | None = None) -> Backbone:
+    """A copy of a user's trained network. `size` is the images' side, or (channels, h, w)."""
+    with _seeded():
+        backbone = _describe_module(net, classes, size)
+        return _finish_own(backbone, classes, structure_digest(backbone.net, backbone.head))
+
+
+def count_classes(net: nn.Module, likely: int, shape: Shape) -> int:
+    """How many classes a user's network tells apart. `likely` helps to find its logits."""
+    with _seeded():
+        return survey(_describe_module(net, likely, shape).net, shape).classes
+
+
+def _describe_module(net: nn.Module, classes: int, size: int | Shape | None) -> Backbone:
     if not isinstance(net, nn.Module):
         raise UserError(f"The network must be a torch.nn.Module, not {type(net).__name__}.")
-    with _seeded():
-        net = copy.deepcopy(own.unwrap(net))
-        backbone = _describe(type(net).__name__, net, classes, size=size)
-        return _finish(backbone, classes, source=structure_digest(net, backbone.head))
+    twin = own.plain_copy(net).cpu().float()
+    shape = rgb(size) if isinstance(size, int) else size and tuple(size)
+    own.require_separate(twin, net, shape or rgb(USUAL_SIZE))
+    return _describe(type(twin).__name__, twin, classes, shape=shape)
 
 
 def _load_named(name: str, spec: str | None, classes: int) -> Backbone:
@@ -68,27 +82,34 @@ def _load_own(name: str, spec: str | None, classes: int) -> Backbone:
     backbone = _describe(name, net, classes)
     source += structure_digest(net, backbone.head)
     if spec is not None and spec != RANDOM:
-        return _finish(_load(backbone, find_weights(spec, name)), classes, source)
+        return _finish_own(_load(backbone, find_weights(spec, name)), classes, source)
     # What `build` loaded is the same the second time; what it drew at random is not.
     body_loaded, head_loaded = own.loaded_parts(net, build(), backbone.head)
     if body_loaded and spec is None:
         backbone.needs_head |= not head_loaded
-        return _finish(backbone, classes, source)
+        return _finish_own(backbone, classes, source)
     if body_loaded:
         own.reset(net)
-    return _finish(_untrained(backbone), classes, source)
+    return _finish_own(_untrained(backbone), classes, source)
 
 
 def _describe(
-    name: str, net: nn.Module, classes: int, family: str | None = None, size: int | None = None
+    name: str, net: nn.Module, classes: int, family: str | None = None, shape: Shape | None = None
 ) -> Backbone:
     """`net` as it stands, taken to be trained."""
     net.cpu().float().eval()
     for parameter in net.parameters():
         parameter.requires_grad_(parameter.is_floating_point())
     config = getattr(net, "pretrained_cfg", {})  # timm's description of its networks
-    size = size or _declared_size(net, config) or (None if family else demanded_size(net))
-    seen = survey(net, size or (_QUICK_SIZE if family in PAPER_WEIGHTS else USUAL_SIZE))
+    size = shape[1] if shape else _declared_size(net, config)
+    size = size or (None if family else demanded_size(net))
+    tried = shape or rgb(size or (_QUICK_SIZE if family in PAPER_WEIGHTS else USUAL_SIZE))
+    if family is None:
+        outputs.adapt(net, tried, classes)
+    seen = survey(net, tried)
+    mark_channel_dims(net, seen.channel_dims)
+    if tried[0] != 3:
+        config = {}  # Only RGB files are ever normalised here.
     return Backbone(
         name=name,
         net=net,
@@ -101,6 +122,7 @@ def _describe(
         std=_triple(config.get("std", IMAGENET_STD)),
         sites=number_sites(net, seen, family),
         input_size=size,
+        input_shape=shape,
     )
 
 
@@ -168,12 +190,12 @@ def _finish(backbone: Backbone, classes: int, source: str = "") -> Backbone:
     if head is None and backbone.needs_head:
         raise UserError(
             f"{backbone.name} does not have the task's {classes} outputs, and does not end in a "
-            "Linear layer that could be fitted instead. End it with one, and no softmax."
+            "Linear layer that could be fitted instead. End it with one."
         )
     fresh = head is not None and (
         backbone.needs_head
         or not backbone.pretrained
-        or len(net.get_parameter(f"{head}.weight")) != classes
+        or max(2, _linear(net, head).out_features) != max(2, classes)  # One logit is two.
     )
     if head and fresh:
         for parameter in _new_head(net, head, classes).parameters():
@@ -187,11 +209,38 @@ def _finish(backbone: Backbone, classes: int, source: str = "") -> Backbone:
     return replace(backbone, needs_head=fresh and backbone.pretrained, digest=digest)
 
 
+def _finish_own(backbone: Backbone, classes: int, source: str) -> Backbone:
+    """Also check the finished network, and let its digest follow what it computes."""
+    net, shape = backbone.net, backbone.input_shape or rgb(backbone.input_size or USUAL_SIZE)
+    behaviour = behaviour_digest(net, shape)
+    own.warn_if_unsteady(net, shape)
+    backbone = _finish(backbone, classes, source)
+    try:
+        # On a copy, as each method gets one.
+        seen = survey(copy_of(net), shape)
+        sound = (seen.head, seen.classes) == (backbone.head, max(2, classes))
+    except UserError:
+        sound = False
+    if not sound:
+        raise UserError(
+            f"{backbone.name} does not give logits for {classes} classes once it is copied and "
+            "has a head for them. Make it return the output of its last Linear as it is."
+        )
+    digest = files.digest(backbone.digest, behaviour)
+    return replace(backbone, digest=digest, former_digest=backbone.digest)
+
+
+def _linear(net: nn.Module, path: str) -> nn.Linear:
+    module = net.get_submodule(path)
+    assert isinstance(module, nn.Linear)
+    return module
+
+
 def _new_head(net: nn.Module, path: str, classes: int) -> nn.Linear:
-    old = net.get_submodule(path)
-    assert isinstance(old, nn.Linear)
+    old = _linear(net, path)
     head = nn.Linear(old.in_features, classes, bias=old.bias is not None).eval()
-    net.set_submodule(path, head)
+    put_at(net, path, head)
+    outputs.set_outputs(net, classes)
     return head
 
 

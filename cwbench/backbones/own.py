@@ -1,12 +1,15 @@
-"""A user's network, given as `./net.py:build`."""
+"""A user's network, given as a module or as `./net.py:build`."""
 
-import copy
+from collections import OrderedDict
 from collections.abc import Callable
+from contextlib import ExitStack, suppress
 
 import torch
-from torch import nn
+from torch import fx, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from cwbench.backbones.trials import Shape, copy_of, run, trial_images
+from cwbench.support.console import warn
 from cwbench.support.errors import UserError
 
 
@@ -25,23 +28,83 @@ def find(spec: str) -> tuple[Callable[[], nn.Module], str]:
     def build() -> nn.Module:
         try:
             net = function()
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             cause = str(error).partition("\n")[0]
             raise UserError(
                 f"{spec}, called without arguments, raised {type(error).__name__}: {cause}"
             ) from error
         if not isinstance(net, nn.Module):
             raise UserError(f"{spec} must return a torch.nn.Module, not {type(net).__name__}.")
-        return copy.deepcopy(unwrap(net))  # It may hand out one object every time.
+        return plain_copy(net)  # It may hand out one object every time.
 
     return build, source_digest(function)
 
 
-def unwrap(net: nn.Module) -> nn.Module:
-    """The network inside DataParallel or torch.compile, whose module paths the user knows."""
-    if isinstance(net, nn.DataParallel | nn.parallel.DistributedDataParallel):
-        return unwrap(net.module)
-    return unwrap(inner) if (inner := getattr(net, "_orig_mod", None)) is not None else net
+def plain_copy(net: nn.Module) -> nn.Module:
+    """A copy without DataParallel, which picks devices, and torch.compile, which skips hooks."""
+    while name := _wrapped_name(net):
+        net = net.get_submodule(name)
+    for path, module in net.named_modules():
+        exported = isinstance(module, fx.GraphModule) and hasattr(module, "range_constraints")
+        if exported or isinstance(module, torch.jit.ScriptModule):
+            raise UserError(
+                f"{path or 'The network'} is TorchScript or comes from torch.export, so its layers "
+                "cannot be watched or exchanged. Pass the nn.Module that it was made from."
+            )
+    net = copy_of(net)
+    for path, module in reversed(list(net.named_modules(remove_duplicate=False))):
+        if name := _wrapped_name(module):
+            # A Sequential in an inner wrapper's place keeps the paths and the state dict's keys.
+            net.set_submodule(path, nn.Sequential(OrderedDict({name: getattr(module, name)})))
+    return net
+
+
+def _wrapped_name(module: nn.Module) -> str | None:
+    if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return "module"
+    return "_orig_mod" if "_orig_mod" in module._modules else None
+
+
+def require_separate(twin: nn.Module, original: nn.Module, shape: Shape) -> None:
+    """Functions are not copied, so one that closes over the network still uses the original."""
+    called: list[str] = []
+    with ExitStack() as hooks:
+        for path, module in original.named_modules():
+
+            def stop(*_: object, path: str = path) -> None:
+                called.append(path)
+                raise RuntimeError  # Before the original's statistics can move.
+
+            hooks.enter_context(module.register_forward_pre_hook(stop))
+        with suppress(UserError):
+            run(twin, trial_images(shape))
+    if called:
+        raise UserError(
+            f"A copy of the network still calls the original's {called[0] or 'forward'}, through "
+            "a lambda or an inner function. Call it from a method of the module instead."
+        )
+
+
+def warn_if_unsteady(net: nn.Module, shape: Shape) -> None:
+    """Activations are computed once, in our batches. That is fair only if neither matters."""
+    images = trial_images(shape, 3)
+    logits = run(net, images)
+
+    def differs(other: torch.Tensor) -> bool:
+        return bool((other - logits[: len(other)]).abs().max() > 1e-3 * logits.abs().max())
+
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(1)
+        if differs(run(net, images)):
+            warn(
+                "The network is random in evaluation mode, so its scores hold for one draw. "
+                "Look for F.dropout without training=self.training."
+            )
+        elif differs(run(net, torch.cat([images[:2], 3 * images[2:]]))[:2]):
+            warn(
+                "An image's logits depend on the rest of its batch, so the scores depend on the "
+                "batch size. Look for a BatchNorm without running statistics."
+            )
 
 
 def loaded_parts(net: nn.Module, twin: nn.Module, head: str | None) -> tuple[bool, bool]:

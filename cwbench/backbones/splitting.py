@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, fx, nn
 from torch.nn.modules.conv import _ConvNd
 
+from cwbench.backbones.outputs import adapter_of
 from cwbench.nn.capture import evaluating
 
 
@@ -72,8 +73,10 @@ def _trace(net: nn.Module, path: str) -> tuple[fx.Graph, dict[str, object]]:
         caller = _Caller(net).train(training)
         with torch.random.fork_rng(devices=[]):
             graphs.append(_Tracer(f"net.{path}").trace(caller))
+        if adapter_of(net):
+            _drop_unused(graphs[-1])
     in_training, graph = graphs
-    if str(in_training) != str(graph):
+    if _wiring(in_training) != _wiring(graph):
         raise fx.proxy.TraceError("The graph would fix the training flag.")
     parts = {}
     for node in graph.nodes:
@@ -82,6 +85,19 @@ def _trace(net: nn.Module, path: str) -> tuple[fx.Graph, dict[str, object]]:
             node.target = node.target.removeprefix("net.")
             parts[node.target] = part
     return graph, parts
+
+
+def _wiring(graph: fx.Graph) -> str:
+    """The graph without its nodes' names, which count the nodes that were dropped."""
+    index = {node: f"%{position}" for position, node in enumerate(graph.nodes)}
+    return str([(n.target, fx.map_arg((n.args, n.kwargs), index.__getitem__)) for n in index])
+
+
+def _drop_unused(graph: fx.Graph) -> None:
+    """Auxiliary heads and other outputs, which would keep tensors alive across every cut."""
+    for node in reversed(graph.nodes):
+        if not node.users and node.op not in ("placeholder", "output"):
+            graph.erase_node(node)
 
 
 def _cuts(

@@ -6,80 +6,111 @@ from functools import partial
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _NormBase
+from torch.nn.modules.conv import _ConvNd
 
-from cwbench.nn.capture import evaluating
+from cwbench.backbones.outputs import as_classes, candidates
+from cwbench.backbones.trials import Shape, rgb, run, trial_images
+from cwbench.nn.layout import guess_channel_dim
 from cwbench.support.errors import UserError
 
 USUAL_SIZE = 224
 _COMMON_SIZES = (USUAL_SIZE, 32, 64, 96, 128, 256, 299, 384, 448, 512, 28)
-
-Shape = tuple[int, ...]
 
 
 @dataclass
 class Survey:
     outputs: dict[str, list[Shape | None]]
     """For each module that ran, in order, the shape of each call's output; None for no tensor."""
+    channel_dims: dict[str, int | None]
+    """For each module that gave a tensor, the `channel_dim` that `as_maps` needs for it."""
     head: str | None
     """The Linear whose output is the network's."""
-    classes: int
+    logits: Tensor
+
+    @property
+    def classes(self) -> int:
+        return self.logits.shape[1]
 
     def is_site(self, path: str) -> bool:
         shapes = self.outputs.get(path, [])
         return len(shapes) == 1 and shapes[0] is not None
 
 
-def survey(net: nn.Module, size: int) -> Survey:
+def survey(net: nn.Module, shape: Shape) -> Survey:
+    """Of a network that returns logits, on images of `shape` (channels, h, w)."""
+    images = trial_images(shape)
     outputs: dict[str, list[Shape | None]] = {}
-    last_linear: list[tuple[str, Tensor]] = []
+    linears: dict[str, Tensor] = {}
+    # Tensors of one shape have one layout, which any convolution or Linear that meets them shows.
+    channels_at: dict[Shape, set[int]] = {tuple(images.shape): {1}}
 
-    def note(path: str, module: nn.Module, inputs: object, output: object) -> None:
+    def note(path: str, module: nn.Module, inputs: tuple[object, ...], output: object) -> None:
         shape = tuple(output.shape) if isinstance(output, Tensor) else None
         outputs.setdefault(path, []).append(shape)
-        if isinstance(module, nn.Linear) and isinstance(output, Tensor):
-            last_linear[:] = [(path, output.clone())]
+        for tensor in (*inputs[:1], output):
+            if isinstance(tensor, Tensor) and (dim := _works_along(module)):
+                channels_at.setdefault(tuple(tensor.shape), set()).add(dim)
+        if isinstance(module, nn.Linear) and isinstance(output, Tensor) and output.ndim == 2:
+            linears[path] = as_classes(output.clone(), output.shape[1])
 
     with ExitStack() as hooks:
         for path, module in net.named_modules():
             if path:
                 hooks.enter_context(module.register_forward_hook(partial(note, path)))
-        logits = _run(net, size)
-    head = next((path for path, output in last_linear if torch.equal(output, logits)), None)
-    return Survey(outputs, head, logits.shape[1])
+        (logits,) = candidates(run(net, images), images).values()
+    head = next((path for path in reversed(linears) if torch.equal(linears[path], logits)), None)
+    channel_dims = {
+        path: _channel_dim(net.get_submodule(path), first, channels_at, shape[1] == shape[2])
+        for path, (first, *_) in outputs.items()
+        if first is not None
+    }
+    return Survey(outputs, channel_dims, head, logits)
+
+
+def _works_along(module: nn.Module) -> int | None:
+    """The dimension that a kind of module takes for the channels, if it has a fixed one."""
+    if isinstance(module, _ConvNd | _NormBase | nn.GroupNorm):
+        return 1
+    if type(module) is nn.Linear:
+        return -1
+    # Subclasses such as timm's LayerNorm2d permute their input first.
+    return -1 if type(module) is nn.LayerNorm and len(module.normalized_shape) == 1 else None
+
+
+def _channel_dim(
+    module: nn.Module, shape: Shape, channels_at: dict[Shape, set[int]], square: bool
+) -> int | None:
+    if len(shape) not in (3, 4):
+        return None
+    seen = channels_at.get(shape, set())
+    dim = _works_along(module) or (next(iter(seen)) if len(seen) == 1 else None)
+    if dim is None:
+        return guess_channel_dim(shape) if square else None
+    usual = -1 if len(shape) == 3 else 1
+    return None if dim == usual else dim
 
 
 def demanded_size(net: nn.Module) -> int | None:
     """The input size that a user's network is tied to, found by trial; None if it takes others."""
+
+    def attempt(size: int) -> None:
+        images = trial_images(rgb(size))
+        candidates(run(net, images), images)
+
     failures = []
     for size in _COMMON_SIZES:
         try:
-            _run(net, size)
+            attempt(size)
         except UserError as error:
             failures.append(error)
             continue
         try:
-            _run(net, size + 32)
+            attempt(size + 32)
         except UserError:
             return size
         return size if failures else None
-    raise UserError(f"{failures[0]} If it needs a certain size, set its attribute `input_size`.")
-
-
-def _run(net: nn.Module, size: int) -> Tensor:
-    # Two images, since `squeeze()` treats a single one differently.
-    images = torch.randn(2, 3, size, size, generator=torch.Generator().manual_seed(0))
-    device = next(net.parameters(), images).device
-    try:
-        with evaluating(net), torch.no_grad(), torch.random.fork_rng(devices=[]):
-            logits = net(images.to(device))
-    except Exception as error:
-        cause = str(error).partition("\n")[0]
-        raise UserError(f"The network fails on RGB images of {size} px: {cause}.") from error
-    # At the wrong size, `view(-1, features)` makes more rows and raises nothing.
-    if not isinstance(logits, Tensor) or logits.dim() != 2 or len(logits) != 2:
-        found = tuple(logits.shape) if isinstance(logits, Tensor) else type(logits).__name__
-        raise UserError(
-            f"The network must return logits of shape (images, classes), "
-            f"but for 2 images of {size} px it returns {found}."
-        )
-    return logits
+    raise UserError(
+        f"{failures[0]} If it needs a certain size, set its attribute `input_size`. A task's "
+        "images are square and RGB; for others, call cwbench.benchmark with your own tensors."
+    )

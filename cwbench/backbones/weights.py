@@ -106,8 +106,14 @@ def _places365(backbone: str) -> Weights:
         )
     url = f"{PLACES365_URL}/{family(backbone)}_places365.pth.tar"
     # No checksums are published for these; the record holds the digest of what was loaded.
-    state = read_tensors(fetch(url, None, cache_folder() / "weights"))
-    return Weights(PLACES365, state, {"crop_pct": 224 / 256})
+    try:
+        file = fetch(url, None, cache_folder() / "weights")
+    except UserError as error:
+        raise UserError(
+            f"{error}\nThat host is often down. Any copy of the file will do: put it there by "
+            "hand, under that name, and repeat the command."
+        ) from None
+    return Weights(PLACES365, read_tensors(file), {"crop_pct": 224 / 256})
 
 
 def _torchvision(backbone: str) -> Weights:

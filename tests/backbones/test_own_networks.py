@@ -152,7 +152,7 @@ def test_a_modules_digest_follows_its_tensors_settings_and_code():
 
 def test_networks_that_cannot_serve_are_explained():
     with pytest.raises(UserError, match="does not end in a Linear"):
-        from_module(nn.Sequential(Odd(), nn.Softmax(1)), 7)
+        from_module(nn.Sequential(Odd(), nn.Tanh()), 7)
     with pytest.raises(UserError, match=r"logits of shape \(images, classes\)"):
         from_module(nn.Conv2d(3, 2, 1), 2)
     with pytest.raises(UserError, match="fails on RGB images"):

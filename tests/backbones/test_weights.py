@@ -1,6 +1,7 @@
 import argparse
 import json
 import pickle
+import tarfile
 import threading
 import urllib.error
 from collections import OrderedDict
@@ -153,6 +154,33 @@ def test_a_checkpoint_of_python_2_and_pytorch_0_2_on_a_gpu(tmp_path):
     assert read_tensors(path)["module.fc.bias"].tolist() == [1.5, -2]
 
 
+@pytest.mark.parametrize(
+    ("members", "says"),
+    [(["sys_info", "pickle", "tensors", "storages"], "tar format"), (["net.pth"], "Unpack it")],
+)
+def test_a_tar_archive_is_told_from_a_damaged_file(members, says, tmp_path):
+    with tarfile.open(tmp_path / "old.pth", "w") as archive:
+        for name in members:
+            archive.addfile(tarfile.TarInfo(name))
+    with pytest.raises(UserError, match=says):
+        read_tensors(tmp_path / "old.pth")
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_torchscript_is_told_from_a_damaged_file(net, tmp_path):
+    torch.jit.trace(net.fc, torch.ones(64)).save(tmp_path / "net.pt")
+    with pytest.raises(UserError, match="TorchScript"):
+        read_tensors(tmp_path / "net.pt")
+
+
+def test_weights_with_one_logit_keep_their_head(load):
+    net = trained(small_cnn(1))
+    backbone = load(net.state_dict(), 2)
+    assert not backbone.needs_head
+    torch.testing.assert_close(backbone.net(X).softmax(1)[:, 1:], net(X).sigmoid())
+    assert load(net.state_dict(), 3).net(X).shape == (2, 3)
+
+
 def test_densenets_old_keys():
     state = models.DenseNet(4, (2, 2), 8).state_dict()
     old = as_published(state)
@@ -176,7 +204,7 @@ def test_timms_copies_of_the_default_weights_fit_torchvisions_networks(name):
 def test_places365_is_fetched_once(server, tmp_path, monkeypatch):
     monkeypatch.setattr(weights, "PLACES365_URL", server)
     monkeypatch.setenv("CWBENCH_CACHE", str(tmp_path / "cache"))
-    with pytest.raises(UserError, match="404"):
+    with pytest.raises(UserError, match=r"404.*weights.resnet18_places365.pth.tar.\n.*by hand"):
         load_backbone("resnet18", "places365", 365)
     net, file = trained(models.resnet18(num_classes=365)), tmp_path / "resnet18_places365.pth.tar"
     content = {"arch": "resnet18", "state_dict": as_published(net.state_dict()), "best_prec1": 5.0}
