@@ -97,6 +97,15 @@ class Download:
     """The folder that receives it, below the task's data folder."""
     known_hash: str | None = None
     """Such as "md5:…" or "sha256:…", where the publisher gives one."""
+    name: str | None = None
+    """The file's name, where the address does not end in it."""
+    folders: Mapping[str, str] = field(default_factory=dict, hash=False)
+    """Keep only these folders, wherever they lie in the archive, each under its new path."""
+    content_hash: str | None = None
+    """Checks the files in `folders`, however they were packed: the SHA-256 of the lines
+    "<sha256>  <new path>\\n", sorted by path. Hidden files do not count."""
+    copies: Sequence["Download"] = ()
+    """Other sources of the same content, tried in order if this one fails."""
 
 
 class MissingData(UserError):

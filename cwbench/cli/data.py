@@ -18,7 +18,7 @@ app = typer.Typer(help="Fetch a task's data, or look it over.", no_args_is_help=
 TaskName = Annotated[str, typer.Argument(metavar="TASK", help="A task, or ./mine.py:Class.")]
 DataFolder = Annotated[
     Path | None,
-    typer.Option(help="The data folder. Else CWBENCH_DATA, else your user data folder."),
+    typer.Option(help="The data folder or archive. Else CWBENCH_DATA, else your user data folder."),
 ]
 _UNREADABLE_SHOWN = 20
 
@@ -26,22 +26,26 @@ _UNREADABLE_SHOWN = 20
 @app.command()
 def get(
     task: TaskName = "places-coco",
-    tier: Annotated[str | None, typer.Option(help="small (the default) or full.")] = None,
+    tier: Annotated[
+        str | None, typer.Option(help="Such as small or full. By default the first.")
+    ] = None,
     data: DataFolder = None,
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Accept the terms unasked.")] = False,
 ) -> None:
     """Download a task's data from its publishers."""
-    from cwbench.data import downloads
+    from cwbench.data import downloads, installing
     from cwbench.plugins.registry import TASKS
 
     kind = TASKS.load(task)
     tier = downloads.tier_of(kind, tier)
-    root = data_folder(kind.name, data)
-    if wanted := downloads.pending(kind.downloads[tier], root):
+    root, fetchable = downloads.locate(data_folder(kind.name, data), kind.downloads[tier])
+    if wanted := installing.pending(fetchable, root):
         downloads.describe(f"The {tier} tier of {kind.name}", wanted, root)
         if not (yes or (downloads.on_terminal() and downloads.agreed())):
             raise UserError("Nothing was fetched. Add --yes to accept the terms.")
-        downloads.install(wanted, root)
+        installing.install(wanted, root)
+    else:
+        downloads.credit(kind.downloads[tier])
     print(f"The {tier} tier of {kind.name} is in {root}")
 
 

@@ -8,7 +8,8 @@ from typing import ClassVar
 import numpy as np
 from pydantic import Field
 
-from cwbench.api import ImageFiles, MissingData, Splits, Task, UserError
+from cwbench.api import Download, ImageFiles, MissingData, Splits, Task, UserError
+from cwbench_tasks import _wbc_sources
 from cwbench_tasks._examples import (
     TEST,
     TRAIN,
@@ -75,6 +76,7 @@ class Wbc(Task):
         for name, values in ATTRIBUTES.items()
     }
     main_metrics = ("top1",)
+    downloads: ClassVar[Mapping[str, Sequence[Download]]] = {"full": _wbc_sources.DOWNLOADS}
 
     image_size: int = Field(128, ge=32, le=1024)
     """In pixels."""
