@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -9,14 +10,16 @@ from typing import BinaryIO
 
 from filelock import FileLock, Timeout
 
+from cwbench.support.console import warn
 from cwbench.support.errors import UserError
-from cwbench.support.files import PARTIAL, atomic
+from cwbench.support.files import PARTIAL, disk_errors, replacing
 from cwbench.support.folders import cache_folder
 
 GB = 10**9
 DEFAULT_LIMIT_GB = 40
 KINDS = ("images", "activations", "networks")
 _SPARE_BYTES = 200 * 10**6
+_CHUNK_BYTES = 1 << 20
 
 
 def limit() -> int:
@@ -37,22 +40,40 @@ def lock(path: Path) -> FileLock:
 
 
 def open_or_make(path: Path, size: int, make: Callable[[Path], None]) -> BinaryIO:
-    """Open an entry, first calling `make(scratch)` if it is absent.
+    """Open an entry, first calling `make(scratch)` if it is absent or damaged.
 
     The file comes back open, so that it stays readable if another process evicts it.
     """
-    with lock(path):
-        if not path.exists():
-            with writing(path, size) as scratch:
-                make(scratch)
-        path.touch()
+    with disk_errors(cache_folder()), lock(path):
+        if file := open_checked(path):
+            return file
+        with writing(path, size) as scratch:
+            make(scratch)
         return path.open("rb")
+
+
+def open_checked(path: Path) -> BinaryIO | None:
+    """The entry, if it is there and holds exactly what was written."""
+    try:
+        recorded = _checksum_path(path).read_bytes()
+        file = path.open("rb")
+    except FileNotFoundError:
+        return None
+    if _checksum(file) != recorded:
+        file.close()
+        warn(f"The cache entry {path} is damaged, so it is made again.")
+        return None
+    with suppress(OSError):  # It may be another user's, or evicted just now.
+        os.utime(path)
+    file.seek(0)
+    return file
 
 
 @contextmanager
 def writing(path: Path, size: int) -> Iterator[Path]:
     """Make room for about `size` bytes, then write an entry whole. Hold its lock."""
-    path.parent.mkdir(parents=True, exist_ok=True)
+    with disk_errors(path.parent):
+        path.parent.mkdir(parents=True, exist_ok=True)
     for abandoned in path.parent.glob(f".{path.name}.*{PARTIAL}"):
         abandoned.unlink()
     shrink(limit() - size)
@@ -63,8 +84,30 @@ def writing(path: Path, size: int) -> Iterator[Path]:
             f"disk has {free / GB:.1f} GB free.\nRun `cwbench cache --clear`, point "
             "CWBENCH_CACHE at another disk, or lower CWBENCH_CACHE_GB."
         )
-    with atomic(path) as scratch:
+    with replacing(path) as scratch:
         yield scratch
+        with scratch.open("rb") as file:
+            checksum = _checksum(file)
+        # No sync: whatever a power cut leaves fails the check.
+        with disk_errors(cache_folder()):
+            _checksum_path(path).parent.mkdir(exist_ok=True)
+            _checksum_path(path).write_bytes(checksum)
+
+
+def remove(path: Path) -> None:
+    path.unlink(missing_ok=True)
+    _checksum_path(path).unlink(missing_ok=True)
+
+
+def _checksum_path(path: Path) -> Path:
+    return cache_folder() / "checksums" / f"{path.parent.name}-{path.name}"
+
+
+def _checksum(file: BinaryIO) -> bytes:
+    crc = 0
+    while chunk := file.read(_CHUNK_BYTES):
+        crc = zlib.crc32(chunk, crc)
+    return f"{file.tell()} {crc:08x}".encode()
 
 
 def contents() -> dict[Path, os.stat_result]:
@@ -87,5 +130,5 @@ def shrink(target: int) -> None:
         owner = path.with_name(path.name[1:].rsplit(".", 2)[0]) if partial else path
         # An entry whose lock is held is being written.
         with suppress(Timeout, PermissionError), lock(owner).acquire(timeout=0):
-            path.unlink(missing_ok=True)
+            remove(path)
             total -= files[path].st_size

@@ -17,21 +17,21 @@ class Slot:
 
     def load(self) -> dict[str, Any] | None:
         state = None
-        if rank() == 0 and self.path.exists():
-            self.path.touch()
-            state = torch.load(self.path, map_location="cpu", weights_only=True)
+        if rank() == 0 and (file := cache.open_checked(self.path)):
+            with file:
+                state = torch.load(file, map_location="cpu", weights_only=True)
         return from_first(state)
 
     def save(self, weights: dict[str, Any], **rest: Any) -> None:
         if rank() == 0:
             # Twice, for the optimiser's momentum.
             size = 2 * sum(tensor.nbytes for tensor in weights.values())
-            with cache.writing(self.path, size) as scratch:
-                torch.save({"weights": weights, **rest}, scratch)
+            with cache.writing(self.path, size) as scratch, scratch.open("wb") as file:
+                torch.save({"weights": weights, **rest}, file)
 
     def clear(self) -> None:
         if rank() == 0:
-            self.path.unlink(missing_ok=True)
+            cache.remove(self.path)
 
 
 def peek(key: str) -> dict[str, Any] | None:

@@ -13,6 +13,7 @@ from cwbench.data import streams
 from cwbench.data.streams import Stream
 from cwbench.support import cache
 from cwbench.support.errors import UserError
+from cwbench.training.states import claim
 
 PIXELS = torch.arange(20 * 12.0).view(20, 3, 2, 2)
 
@@ -63,6 +64,39 @@ def test_what_a_killed_run_left_is_dropped_but_a_live_write_is_not():
     with cache.lock(cache.entry("images", "live")):
         put("b").close()
     assert names() == {"a", "b", ".live.1234.partial"}
+
+
+DAMAGE = {
+    "truncated": lambda content: content[: len(content) // 2],
+    "zeroed": lambda content: content[:100] + bytes(len(content) - 100),
+    "one bit": lambda content: content[:-90] + bytes([content[-90] ^ 1]) + content[-89:],
+    "empty": lambda content: b"",
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_damaged_entry_is_made_again(damage, capsys):
+    stream().cached("Decoding")
+    with claim("net") as slot:
+        slot.save({"weight": PIXELS})
+        assert torch.equal(slot.load()["weights"]["weight"], PIXELS)
+        for path in cache.contents():
+            path.write_bytes(DAMAGE[damage](path.read_bytes()))
+        assert slot.load() is None
+    assert torch.equal(stream().already_cached().tensor("Reading"), PIXELS)
+    assert capsys.readouterr().err.count("is damaged") == 2
+
+
+def test_a_network_that_fills_the_disk_gets_one_line():
+    resource = pytest.importorskip("resource")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    with pytest.raises(UserError, match="File too large"), claim("net") as slot:
+        resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, limits[1]))
+        try:
+            slot.save({"weight": torch.ones(100_000)})
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert not names()
 
 
 def test_a_short_disk_is_refused_with_the_cure(monkeypatch):
