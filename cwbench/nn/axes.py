@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from cwbench.nn.activations import Activation, activation, check_activation
 from cwbench.nn.capture import Run, evaluating, output_at
+from cwbench.nn.equivalence import put_checked
 from cwbench.nn.layout import as_maps, from_maps
 from cwbench.nn.moments import check_batches, population_moments
 from cwbench.nn.names import NamedAxes, check_concepts
@@ -50,6 +51,14 @@ class Axes(nn.Module):
         self.rotation.copy_(rotation)
         self.to_axes.copy_(self.rotation.double().mT @ self.whitening.double())
         self.from_axes.copy_(self.to_axes.double().inverse())
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        super()._load_from_state_dict(*args, **kwargs)
+        # The mean of two models' inverses does not invert the mean of their matrices.
+        if not self.to_axes.is_meta:
+            inverse = self.to_axes.cpu().double().inverse().to(self.from_axes)
+            if (inverse - self.from_axes).abs().max() > 1e-4 * inverse.abs().max():
+                self.from_axes.copy_(inverse)
 
 
 class ConceptAxes(NamedAxes):
@@ -180,8 +189,9 @@ def convert(
         net: changed in place, unless there is an error.
         path: of a module that returns maps (n, d, h, w), tokens (n, t, d) or vectors (n, d).
         concepts: the names of the first axes.
-        batches: inputs of `net`, from which the mean and W are estimated. Without them, W = I
-            until the site is loaded or calibrated.
+        batches: inputs of `net`, from which the mean and W are estimated. The output on the
+            first is checked against the original's. Without them, W = I until the site is loaded
+            or calibrated.
         num_features: d. Needed only without batches.
         axes_per_concept: how many axes each concept owns.
         activation: how a map becomes one score.
@@ -195,6 +205,7 @@ def convert(
         raise ValueError(f"{path!r} is already converted: revert() the network first.")
     concepts = check_concepts(concepts)
     first: list[Tensor] = []
+    inputs: list[Any] = []
     if batches is not None:
         check_batches(batches)
         batches = iter(batches)
@@ -220,9 +231,11 @@ def convert(
     for like in (*first, *inner.parameters(), *net.parameters())[:1]:
         site.axes.to(like.device, precise(like).dtype)
         site.axis_names = site.axis_names.to(like.device)
-    if batches is not None:
+    if batches is None:
+        put_at(net, path, site)
+    else:
         site.calibrate(net, batches)
-    put_at(net, path, site)
+        put_checked(net, path, site, inputs[0])
     return site
 
 

@@ -1,6 +1,7 @@
 """Concept names that travel with the weights."""
 
 import json
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -25,20 +26,35 @@ class NamedAxes(nn.Module):
                 f"{len(self.concepts)} concepts need {len(names)} axes, but there are only "
                 f"{num_features} channels: use fewer concepts or a wider layer."
             )
-        # Bytes in a tensor, because safetensors stores nothing but tensors.
-        encoded = torch.tensor(list(json.dumps(names).encode()), dtype=torch.uint8)
-        self.register_buffer("axis_names", encoded)
+        self._axis_names = names
+        self.register_buffer("axis_names", _encode(names))
+
+    def _save_to_state_dict(
+        self, destination: dict[str, Any], prefix: str, keep_vars: bool
+    ) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        # Made anew, since moving averages of a model write into its buffers and its state dict.
+        if not keep_vars:
+            destination[prefix + "axis_names"] = _encode(self._axis_names).to(
+                self.axis_names.device
+            )
 
     def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any
     ) -> None:
-        own = _decode(self.axis_names)
-        saved = _decode(state_dict.get(prefix + "axis_names", self.axis_names))
-        if saved != own:
-            raise ValueError(
-                f"The saved axes are {saved}, but this layer's are {own}: "
-                "build it with the same concepts in the same order."
-            )
+        if (key := prefix + "axis_names") in state_dict:
+            saved = _decode(state_dict[key])
+            if saved is None:
+                warnings.warn(
+                    f"{key} is garbled, as by averaging, so the concepts cannot be checked.",
+                    stacklevel=2,
+                )
+            elif saved != self._axis_names:
+                raise ValueError(
+                    f"The saved axes are {saved}, but this layer's are {self._axis_names}: "
+                    "build it with the same concepts in the same order."
+                )
+            state_dict[key] = _encode(self._axis_names).to(state_dict[key].device)
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
 
@@ -52,5 +68,13 @@ def check_concepts(concepts: Sequence[str]) -> tuple[str, ...]:
     return names
 
 
-def _decode(names: Tensor) -> list[str]:
-    return json.loads(bytes(names.tolist()))
+def _encode(names: list[str]) -> Tensor:
+    """Bytes in a tensor, as safetensors stores nothing else. In int64, so that sums are exact."""
+    return torch.tensor(list(json.dumps(names).encode()))
+
+
+def _decode(names: Tensor) -> list[str] | None:
+    try:
+        return json.loads(bytes(round(code) for code in names.tolist()))
+    except ValueError:
+        return None
