@@ -1,6 +1,7 @@
 """`cwbench.benchmark`: the whole harness as one call."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -8,11 +9,13 @@ import pandas as pd
 from torch import nn
 
 from cwbench.api import ConceptMethod, Splits, Task
+from cwbench.backbones import count_classes
 from cwbench.data.datasets import splits_of
 from cwbench.leaderboard import flat, grouping
 from cwbench.plugins.registry import METHODS
 from cwbench.plugins.settings import configure
 from cwbench.records import ProtocolName
+from cwbench.records.protocols import PROTOCOLS
 from cwbench.runner.execution import execute
 from cwbench.runner.planning import plan
 from cwbench.runner.request import Request
@@ -39,14 +42,15 @@ def benchmark(
 ) -> pd.DataFrame:
     """Score methods on your own network and data, and return one row for each.
 
-    Images are square float tensors (3, h, w), just as `model` takes them, with no random transform.
+    Images are float tensors (channels, h, w), just as `model` takes them, with no random transform.
 
     Args:
         model: maps images to class logits. It is copied, never changed.
         layer: the path of the module whose output is the site.
         concepts: each concept's images by its name, as a tensor, a dataset or a loader; or a list
             of `captum.concept.Concept`s. 30% of each are held out for the test.
-        train: a dataset or loader of (image, class index) pairs.
+        train: a dataset or loader of (image, class) pairs, or of dicts with an image and a label.
+            A class is an index or a name.
         test: the same, held out.
         negatives: images of none of the concepts. The other concepts' images count as negatives
             in any case.
@@ -56,18 +60,20 @@ def benchmark(
         results: the folder for the records, which `cwbench leaderboard` reads.
     """
     if not isinstance(concepts, Mapping):
-        names = [concept.name for concept in concepts]
-        if len(set(names)) < len(names):
-            raise UserError(f"Each concept needs its own name. Got {', '.join(names)}.")
-        concepts = {concept.name: concept.data_iter for concept in concepts}
-    bank = {**concepts, **({} if negatives is None else {_NEGATIVES: negatives})}
-    chosen = list(concepts)
+        sets = [(concept.name, concept.data_iter) for concept in concepts]
+    else:
+        sets = [(str(name), images) for name, images in concepts.items()]
+    chosen = [name for name, _ in sets]
+    sets += [] if negatives is None else [(_NEGATIVES, negatives)]
+    if len(bank := dict(sets)) < len(sets):
+        raise UserError(f"Each concept needs its own name. Got {', '.join(n for n, _ in sets)}.")
 
     class Own(Task):
         name = "own"
 
         def load(self, root: Path) -> Splits:
-            return splits_of(train, test, bank, chosen)
+            splits = splits_of(train, test, bank, chosen)
+            return _for_head(splits, model, PROTOCOLS[protocol].trains_control)
 
     options, classes = dict(settings or {}), []
     methods = [methods] if isinstance(methods, str) else methods
@@ -93,9 +99,32 @@ def benchmark(
         "results": results,
     }
     records = []
+    errors = []
     for outcome in execute(plan(configure(Request, request), Own(), model, classes)):
         if outcome.error is not None:
-            raise outcome.error
-        assert outcome.record is not None
-        records.append(outcome.record)
+            outcome.error.add_note(f"In {outcome.name}. The other methods' records are kept.")
+            errors.append(outcome.error)
+        if outcome.record is not None:
+            records.append(outcome.record)
+    for error in errors[1:]:
+        errors[0].add_note(f"Also: {error!r}. {error.__notes__[-1]}")
+    if errors:
+        raise errors[0]
     return pd.DataFrame([row for board in grouping.group(records) for row in flat.rows(board)])
+
+
+def _for_head(splits: Splits, model: nn.Module, trains: bool) -> Splits:
+    """Decide whether the labels count the network's own outputs, or new classes."""
+    classes, labels = len(splits.classes), splits.main_train.labels
+    shape = tuple(splits.main_train.images.read(0, splits.image_size).shape)
+    outputs = count_classes(model, classes, shape)
+    if outputs == classes:
+        return splits
+    numbered = list(splits.classes) == [str(number) for number in range(classes)]
+    # Labels 0 to k − 1 may be a new task; labels with gaps can only point into the head.
+    if numbered and classes < outputs and (not trains or len(labels.unique()) < classes):
+        note = f"The labels are taken as indices into the network's {outputs:,} outputs."
+        splits = replace(splits, classes=[str(number) for number in range(outputs)])
+    else:
+        note = f"The network has {outputs:,} outputs, so a head is fitted for {classes:,} classes."
+    return replace(splits, notes=[*splits.notes, note])
