@@ -74,6 +74,6 @@ def fit(request_for):
 
     def fit(*args, **options):
         planned = plan(request_for(*args, **options))
-        return Fitter(planned.bench).fit(planned.methods[0], planned.request.seed)
+        return Fitter(planned.experiment).fit(planned.methods[0], planned.request.seed)
 
     return fit

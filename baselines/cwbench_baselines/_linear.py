@@ -1,9 +1,11 @@
 """Linear classifiers and cross-validation, shared by the baselines."""
 
+import warnings
 from collections.abc import Callable
+from typing import Any
 
 import torch
-from sklearn.linear_model import SGDClassifier
+from sklearn.exceptions import ConvergenceWarning
 from sklearn.metrics import roc_auc_score
 from torch import Tensor
 
@@ -13,16 +15,10 @@ FOLDS = 4
 _CHUNK_VALUES = 2**23
 
 
-def in_chunks(function: Callable[[Tensor], Tensor], *parts: Tensor) -> Tensor:
-    """`function` over the rows of all the parts, which may be mapped files larger than memory."""
-    rows = max(1, _CHUNK_VALUES // parts[0][0].numel())
-    return torch.cat([function(chunk) for part in parts for chunk in part.split(rows)])
-
-
-def with_background(train: Features) -> tuple[Tensor, Tensor]:
-    """Labels and folds for the rows of `x` and then the background, which counts as negative."""
-    none = torch.zeros(len(train.background), train.y.shape[1], dtype=torch.bool)
-    return torch.cat([train.y, none]), torch.cat([folds(train), torch.arange(len(none)) % FOLDS])
+def in_chunks(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """`function` over the rows of `x`, which may be a mapped file larger than memory."""
+    rows = max(1, _CHUNK_VALUES // x[0].numel())
+    return torch.cat([function(chunk) for chunk in x.split(rows)])
 
 
 def folds(train: Features) -> Tensor:
@@ -34,9 +30,10 @@ def folds(train: Features) -> Tensor:
     return (order.argsort() % FOLDS)[group]
 
 
-def aucs(scores: Tensor, y: Tensor) -> Tensor:
-    """(k,) AUCs of (n, k) scores."""
-    return torch.tensor([roc_auc_score(*pair) for pair in zip(y.T, scores.T, strict=True)])
+def aucs(scores: Tensor, y: Tensor, known: Tensor | None = None) -> Tensor:
+    """(k,) AUCs of (n, k) scores, each on its `known` rows."""
+    columns = zip(y.T, scores.T, (torch.ones_like(y) if known is None else known).T, strict=True)
+    return torch.tensor([roc_auc_score(labels[rows], s[rows]) for labels, s, rows in columns])
 
 
 def balanced(y: Tensor, used: Tensor) -> Tensor:
@@ -58,9 +55,17 @@ class Logistic:
         self.variances, self.x = variances.clamp(min=0), centred @ self.basis
 
     def fit(
-        self, y: Tensor, weights: Tensor, penalties: Tensor, iterations: int = 60
+        self,
+        y: Tensor,
+        weights: Tensor,
+        penalties: Tensor,
+        iterations: int = 60,
+        coupling: Callable[[Tensor], Tensor] | None = None,
     ) -> tuple[Tensor, Tensor]:
-        """Coefficients (d, m) and biases (m,) that minimise Σᵢ weightᵢ·lossᵢ + penalty·‖w‖²/2."""
+        """Coefficients (d, m) and biases (m,) that minimise Σᵢ weightᵢ·lossᵢ + penalty·‖w‖²/2.
+
+        `coupling` adds a loss on the (m, m) covariance of the scores.
+        """
         # In these units the Hessian is near the identity, so L-BFGS needs few steps.
         scale = (0.1 * self.variances[:, None] + penalties).rsqrt()
         u, bias = torch.zeros_like(scale), torch.zeros_like(penalties)
@@ -73,6 +78,11 @@ class Logistic:
             slopes = signed_weights * margins.sigmoid()
             u.grad, bias.grad = scale * (self.x.T @ slopes + penalties * w), 3 * slopes.sum(0)
             fit = (weights * torch.nn.functional.softplus(margins)).sum()
+            if coupling is not None:
+                slope, value = torch.func.grad_and_value(
+                    lambda w: coupling(w.T * self.variances @ w)
+                )(w)
+                u.grad, fit = u.grad + scale * slope, fit + value
             return fit + (penalties * w.square()).sum() / 2
 
         search = torch.optim.LBFGS(
@@ -97,8 +107,10 @@ class Logistic:
         return coefficients.unflatten(1, shape), bias.view(shape)
 
 
-def flat_sgd(train: Features, loss: str) -> Readout:
-    """The CW paper's rivals: scikit-learn's defaults on the flattened maps."""
+def flat_classifier(train: Features, classifier: Any) -> Readout:
+    """The CW paper's rivals: one of scikit-learn's linear classifiers on the flattened maps."""
     x = train.x.flatten(1).numpy()
-    rows = [SGDClassifier(loss=loss).fit(x, y).coef_[0] for y in train.y.T.numpy()]
-    return Readout(torch.stack([torch.from_numpy(row) for row in rows]), view="flat")
+    # The paper's comparison leaves the number of iterations at its default too.
+    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+        rows = [torch.tensor(classifier.fit(x, y).coef_[0]) for y in train.y.T.numpy()]
+    return Readout(torch.stack(rows), view="flat")

@@ -1,8 +1,8 @@
 from pydantic import Field
 from torch import Tensor, nn
 
-from cwbench.api import ConceptModel, IntrinsicMethod, Layout, Trainer, TrainingData
-from cwbench.nn import Activation, activation
+from cwbench.api import ConceptModel, IntrinsicMethod, Layout, Readout, Trainer, TrainingData
+from cwbench.nn import Activation
 
 
 class AuxLoss(IntrinsicMethod):
@@ -15,8 +15,7 @@ class AuxLoss(IntrinsicMethod):
     """Of the concept loss, against 1 for the main loss."""
 
     def build(self, net: nn.Module, layer: str, layout: Layout) -> ConceptModel:
-        k = len(layout.concepts)
-        return ConceptModel(net, layer, lambda maps: activation(maps[:, :k], self.activation))
+        return ConceptModel(net, layer, Readout.of_channels(len(layout.concepts), self.activation))
 
     def adapt(
         self, net: nn.Module, layer: str, data: TrainingData, trainer: Trainer

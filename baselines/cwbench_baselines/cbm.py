@@ -3,7 +3,7 @@ from pydantic import Field
 from sklearn.linear_model import LogisticRegression
 from torch import Tensor, nn
 
-from cwbench.api import ConceptModel, IntrinsicMethod, Layout, Trainer, TrainingData
+from cwbench.api import ConceptModel, IntrinsicMethod, Layout, Readout, Trainer, TrainingData
 from cwbench.nn import as_maps, output_at
 from cwbench_baselines._linear import Logistic, balanced, in_chunks
 
@@ -11,7 +11,7 @@ _HEAD_IMAGES = 10_000
 
 
 class ConceptLayer(nn.Linear):
-    """Pooled maps to k concept logits."""
+    """Maps to k concept logits at each cell, (n, k, h, w). Their mean is the image's logit."""
 
     centre: Tensor
     scale: Tensor
@@ -22,7 +22,8 @@ class ConceptLayer(nn.Linear):
         self.register_buffer("scale", torch.ones(()))
 
     def forward(self, maps: Tensor) -> Tensor:
-        return super().forward((_pool(maps) - self.centre) / self.scale)
+        cells = (_signed_parts(maps).movedim(1, -1) - self.centre) / self.scale
+        return super().forward(cells).movedim(-1, 1)
 
 
 class Bottleneck(nn.Module):
@@ -40,7 +41,7 @@ class Bottleneck(nn.Module):
 
     def logits(self, inputs: Tensor) -> Tensor:
         output = output_at(self.body, self.body.get_submodule(self.layer), inputs)
-        return self.concepts(as_maps(output, self.channel_dim))
+        return self.concepts(as_maps(output, self.channel_dim)).mean((2, 3))
 
 
 class Cbm(IntrinsicMethod):
@@ -52,15 +53,15 @@ class Cbm(IntrinsicMethod):
     """λ, of the concept loss, against 1 for the main loss."""
 
     def build(self, net: nn.Module, layer: str, layout: Layout) -> ConceptModel:
-        bottleneck = Bottleneck(net, layer, layout)
-        return ConceptModel(bottleneck, f"body.{layer}", bottleneck.concepts.forward)
+        readout = Readout.of_channels(len(layout.concepts))
+        return ConceptModel(Bottleneck(net, layer, layout), "concepts", readout)
 
     def adapt(
         self, net: nn.Module, layer: str, data: TrainingData, trainer: Trainer
     ) -> ConceptModel:
         model = self.build(net, layer, data.layout).to(next(net.parameters()).device).eval()
         assert isinstance(model.net, Bottleneck)
-        _warm_start(model, model.net, data)
+        _warm_start(model.net, data)
 
         def loss(step: int) -> Tensor:
             inputs, y, known = data.mixed_batch(step)
@@ -74,16 +75,16 @@ class Cbm(IntrinsicMethod):
         return model
 
 
-def _pool(maps: Tensor) -> Tensor:
+def _signed_parts(maps: Tensor) -> Tensor:
     # A site usually comes before its ReLU; both parts together lose nothing of the plain mean.
-    return torch.cat([maps.relu().mean((2, 3)), (-maps).relu().mean((2, 3))], 1)
+    return torch.cat([maps.relu(), (-maps).relu()], 1)
 
 
 @torch.no_grad()
-def _warm_start(model: ConceptModel, net: Bottleneck, data: TrainingData) -> None:
+def _warm_start(net: Bottleneck, data: TrainingData) -> None:
     """Fit the two new layers in turn, since the budget is too short to train them from nothing."""
-    train = data.features(model, "cells")
-    pooled = in_chunks(_pool, train.x)
+    train = data.features(ConceptModel(net.body, net.layer, nn.Identity()), "cells")
+    pooled = in_chunks(lambda maps: _signed_parts(maps).mean((2, 3)), train.x)
     # Centred, and with a largest variance of 1, so that the harness's learning rate is stable.
     centre, scale = pooled.mean(0), Logistic(pooled).variances.max().sqrt().clamp(min=1e-6)
     net.concepts.centre.copy_(centre)

@@ -1,12 +1,17 @@
-from pydantic import Field
-from torch import nn
+from collections.abc import Iterator
+from typing import Any
 
-from cwbench.api import ConceptModel, IntrinsicMethod, Layout, Trainer, TrainingData
-from cwbench.nn import Activation, ConceptWhitening, replace
+from pydantic import Field
+from torch import Tensor, nn
+
+from cwbench.api import ConceptModel, IntrinsicMethod, Layout, Readout, Trainer, TrainingData
+from cwbench.nn import Activation, ConceptWhitening, input_at, insert, replace
+
+_CALIBRATION_IMAGES = 2000
 
 
 class Cw(IntrinsicMethod):
-    """Concept Whitening in place of a BatchNorm (Chen, Bei and Rudin 2020)."""
+    """Concept Whitening in place of a BatchNorm, or after any module (Chen, Bei and Rudin 2020)."""
 
     name = "cw"
 
@@ -20,24 +25,47 @@ class Cw(IntrinsicMethod):
     align_every: int = Field(20, gt=0)
     """Steps between alignments, unless that would give fewer than `alignments`."""
     alignments: int = Field(20, gt=0)
+    recalibrate: bool = False
+    """At the end, estimate μ and W from many images at once, and align again in that space."""
+    eps: float = Field(1e-5, gt=0)
 
     def build(self, net: nn.Module, layer: str, layout: Layout) -> ConceptModel:
-        options = self.model_dump(exclude={"align_every", "alignments"})
-        return ConceptModel(net, layer, replace(net, layer, layout.concepts, **options).scores)
+        options = self.model_dump(exclude={"align_every", "alignments", "recalibrate"})
+        readout = Readout.of_channels(len(layout.concepts), self.activation)
+        if type(net.get_submodule(layer)) in (nn.BatchNorm2d, nn.SyncBatchNorm):
+            replace(net, layer, layout.concepts, **options)
+            return ConceptModel(net, layer, readout)
+        channels, dim = layout.at(net, layer)
+        insert(net, layer, layout.concepts, channels, channel_dim=dim, **options)
+        return ConceptModel(net, f"{layer}.whitening", readout)
 
     def adapt(
         self, net: nn.Module, layer: str, data: TrainingData, trainer: Trainer
     ) -> ConceptModel:
         model = self.build(net, layer, data.layout)
-        whitening = net.get_submodule(layer)
+        site: Any = net.get_submodule(layer)
+        whitening = net.get_submodule(model.layer)
         assert isinstance(whitening, ConceptWhitening)
         every = max(1, min(self.align_every, trainer.steps // self.alignments))
 
-        def align(step: int) -> None:
-            if step % every == 0:
-                names = enumerate(data.layout.concepts)
-                whitening.align(net, {name: data.concept_batch(j, step) for j, name in names})
+        def images() -> Iterator[Tensor]:
+            return (inputs for inputs, _ in data.main_batches(_CALIBRATION_IMAGES))
 
-        trainer.train(model, after_step=align)
+        def align(step: int) -> None:
+            names = enumerate(data.layout.concepts)
+            site.align(net, {name: data.concept_batch(j, step) for j, name in names})
+
+        def after_step(step: int) -> None:
+            if step % every == 0:
+                align(step)
+            if step == trainer.steps and self.recalibrate:
+                with model.frozen_statistics():
+                    whitening.calibrate(input_at(net, whitening, batch) for batch in images())
+                for extra in range(self.alignments):
+                    align(step + 1 + extra)
+
+        if site is not whitening:
+            site.calibrate(net, images())
+        trainer.train(model, after_step=after_step)
         trainer.counts["alignments"] = int(whitening.alignments)
         return model

@@ -1,7 +1,7 @@
 from pydantic import Field
 from torch import Tensor, nn
 
-from cwbench.api import ConceptModel, IntrinsicMethod, Layout, Trainer, TrainingData
+from cwbench.api import ConceptModel, IntrinsicMethod, Layout, Readout, Trainer, TrainingData
 from cwbench.nn import ConceptAxes, convert, fit_axes
 
 _CALIBRATION_IMAGES = 2000
@@ -13,7 +13,7 @@ class CwPlus(IntrinsicMethod):
     name = "cw-plus"
 
     decorrelation: float = Field(0.5, ge=0)
-    """The weight of the squared correlations between the concepts' scores."""
+    """The weight of the penalty on correlation between scores beyond the labels' own."""
     split_signs: bool = True
     """Whiten the positive and negative parts of the site's output as separate channels."""
     axes_per_concept: int = Field(1, gt=0)
@@ -25,11 +25,10 @@ class CwPlus(IntrinsicMethod):
     def build(self, net: nn.Module, layer: str, layout: Layout) -> ConceptModel:
         others = [path.strip() for path in self.more_sites.split(",") if path.strip()]
         options = self.model_dump(include={"split_signs", "axes_per_concept"})
-        sites = [
+        for path, (channels, dim) in [(path, layout.at(net, path)) for path in (layer, *others)]:
             convert(net, path, layout.concepts, num_features=channels, channel_dim=dim, **options)
-            for path, (channels, dim) in [(path, layout.at(net, path)) for path in (layer, *others)]
-        ]
-        return ConceptModel(net, f"{layer}.axes", sites[0].scores)
+        readout = Readout.of_channels(len(layout.concepts), axes_per_concept=self.axes_per_concept)
+        return ConceptModel(net, f"{layer}.axes", readout)
 
     def adapt(
         self, net: nn.Module, layer: str, data: TrainingData, trainer: Trainer

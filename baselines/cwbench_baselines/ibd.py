@@ -5,6 +5,7 @@ from itertools import product
 import numpy as np
 import torch
 from scipy.optimize import nnls
+from sklearn.linear_model import LogisticRegression
 from torch import Tensor
 
 from cwbench.api import Features, Method, Readout
@@ -13,9 +14,9 @@ from cwbench_baselines._linear import (
     Logistic,
     aucs,
     balanced,
-    flat_sgd,
+    flat_classifier,
+    folds,
     in_chunks,
-    with_background,
 )
 
 _PENALTIES = torch.tensor([0.003, 0.03, 0.3, 3])
@@ -36,8 +37,8 @@ class Ibd(Method):
 
     def fit(self, train: Features) -> Readout:
         if not self.tuned:
-            return flat_sgd(train, "log_loss")
-        y, fold = with_background(train)
+            return flat_classifier(train, LogisticRegression())
+        y, fold = train.y, folds(train)
         owners = torch.arange(len(y)).repeat_interleave(
             torch.where(y.any(1), _POSITIVE_CELLS, _NEGATIVE_CELLS)
         )
@@ -92,11 +93,8 @@ def _basis(weights: Tensor) -> Tensor:
 
 
 def _cells(train: Features, images: Tensor, positions: Tensor) -> Tensor:
-    """One cell of each of these rows, which ascend from `x` into the background."""
-    inside = images < len(train.x)
-    own = train.x.flatten(2)[images[inside], :, positions[inside]]
-    rest = train.background.flatten(2)[images[~inside] - len(train.x), :, positions[~inside]]
-    return torch.cat([own, rest])
+    """One cell of each of these rows, (m, d)."""
+    return train.x.flatten(2)[images, :, positions]
 
 
 def _project(maps: Tensor, weights: Tensor) -> Tensor:
@@ -116,7 +114,7 @@ def _tune(
         return torch.stack([activation(projected, kind) for kind in _ACTIVATIONS], 2)
 
     rows = torch.arange(len(train.x))
-    scores = in_chunks(activations, train.x).unflatten(1, weights.shape[1:])[rows, fold[rows]]
+    scores = in_chunks(activations, train.x).unflatten(1, weights.shape[1:])[rows, fold]
     choices = product(range(len(penalties)), range(len(_ACTIVATIONS)))
     penalty, kind = max(
         choices, key=lambda c: float(aucs(scores[:, c[0], :, c[1]], train.y).mean())
@@ -126,7 +124,7 @@ def _tune(
 
 def _hard_negatives(train: Features, y: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
     """The highest-scoring cells of negative images, (m, d), and the concept each one fools."""
-    projected = in_chunks(partial(_project, weights=weights), train.x, train.background)
+    projected = in_chunks(partial(_project, weights=weights), train.x)
     peaks, positions = projected.flatten(2).max(2)
     cells, concepts = [], []
     for concept, positive in enumerate(y.T):

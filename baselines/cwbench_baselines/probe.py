@@ -1,13 +1,14 @@
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from functools import partial
+from itertools import chain
+from operator import itemgetter
 
 import torch
 from torch import Tensor, nn
 
 from cwbench.api import Features, Method, Readout
 from cwbench.nn import activation
-from cwbench_baselines._linear import Logistic, aucs, balanced, in_chunks, with_background
+from cwbench_baselines._linear import Logistic, aucs, balanced, folds, in_chunks
 
 POOLS: dict[str, Callable[[Tensor], Tensor]] = {
     "mean": partial(activation, kind="mean"),
@@ -38,14 +39,6 @@ class PooledLinear(nn.Module):
         return torch.cat([POOLS[name](maps) for name in self.pools], 1) @ self.weight
 
 
-@dataclass
-class _Candidate:
-    auc: float
-    pools: list[str]
-    penalty: Tensor
-    background: bool
-
-
 class Probe(Method):
     """Logistic regression on pooled maps, tuned by cross-validation over photographs."""
 
@@ -53,9 +46,8 @@ class Probe(Method):
     view = "cells"
 
     def fit(self, train: Features) -> Readout:
-        pooled = {name: in_chunks(pool, train.x, train.background) for name, pool in POOLS.items()}
-        y, fold = with_background(train)
-        examples = len(train.x)
+        pooled = {name: in_chunks(pool, train.x) for name, pool in POOLS.items()}
+        y, used, fold = train.y, train.known.float(), folds(train)
 
         def standardised(pools: list[str]) -> tuple[Tensor, Tensor]:
             x = torch.cat([pooled[name] for name in pools], 1)
@@ -63,25 +55,22 @@ class Probe(Method):
             scale = (x.var(0) + 1e-3 * x.var(0).mean()).sqrt().clamp(min=1e-12)
             return x / scale, scale
 
-        def used(background: bool) -> Tensor:
-            return ((torch.arange(len(y)) < examples) | background)[:, None].expand(y.shape).float()
-
-        def candidates(pools: list[str], background: bool) -> Iterator[_Candidate]:
+        def candidates(pools: list[str]) -> Iterator[tuple[float, list[str], Tensor]]:
             x, _ = standardised(pools)
-            weights, biases = Logistic(x).fit_folds(y, used(background), fold, _PENALTIES)
-            scores = torch.einsum("nd,dfpk->nfpk", x[:examples], weights) + biases
-            held_out = scores[torch.arange(examples), fold[:examples]]
+            weights, biases = Logistic(x).fit_folds(y, used, fold, _PENALTIES)
+            scores = torch.einsum("nd,dfpk->nfpk", x, weights) + biases
+            held_out = scores[torch.arange(len(x)), fold]
             for penalty, columns in zip(_PENALTIES, held_out.unbind(1), strict=True):
-                yield _Candidate(float(aucs(columns, train.y).mean()), pools, penalty, background)
+                yield float(aucs(columns, y, train.known).mean()), pools, penalty
 
         # One choice serves all the concepts: a rare concept's own would be mostly noise.
-        best = max((c for pools in _CHOICES for c in candidates(pools, False)), key=_auc)
-        best = max(best, *candidates(best.pools, True), key=_auc)
-        x, scale = standardised(best.pools)
-        penalties = best.penalty.expand(y.shape[1])
-        weight, _ = Logistic(x).fit(y, balanced(y, used(best.background)), penalties)
-        return Readout(PooledLinear(best.pools, weight / scale[:, None]))
+        _, pools, penalty = max(chain(*map(candidates, _CHOICES)), key=itemgetter(0))
+        x, scale = standardised(pools)
+        weight, _ = Logistic(x).fit(
+            y, balanced(y, used), penalty.expand(y.shape[1]), coupling=self._coupling(train)
+        )
+        return Readout(PooledLinear(pools, weight / scale[:, None]))
 
-
-def _auc(candidate: _Candidate) -> float:
-    return candidate.auc
+    def _coupling(self, train: Features) -> Callable[[Tensor], Tensor] | None:
+        """A further loss on the covariance of the concepts' scores."""
+        return None

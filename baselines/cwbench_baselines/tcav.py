@@ -3,11 +3,12 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 import torch
 from pydantic import Field
+from sklearn.linear_model import SGDClassifier
 from sklearn.svm import SVC
 from torch import Tensor
 
 from cwbench.api import Features, Method, Readout
-from cwbench_baselines._linear import FOLDS, aucs, flat_sgd, with_background
+from cwbench_baselines._linear import FOLDS, aucs, flat_classifier, folds
 
 _STRENGTHS = (0.1, 0.3, 1, 3, 10, 100)
 _TUNING_SETS = 3
@@ -25,16 +26,12 @@ class Contrast:
 
     @classmethod
     def draw(cls, train: Features, concept: int, most: int) -> tuple["Contrast", Tensor]:
-        """Balanced sets, and the rows drawn: those past the end of `x` are background."""
-        others = torch.ones(len(train.background), dtype=torch.bool)
-        y = torch.cat([train.y[:, concept], ~others])
-        known = torch.cat([train.known[:, concept], others])
+        """Balanced sets, and the rows drawn."""
+        y, known = train.y[:, concept], train.known[:, concept]
         sides = [side.nonzero()[:, 0] for side in (y, known & ~y)]
         size = min(most, *map(len, sides))
         rows = torch.cat([side[torch.randperm(len(side))[:size]] for side in sides]).sort().values
-        inside = rows < len(train.x)
-        x = torch.cat([train.x[rows[inside]], train.background[rows[~inside] - len(train.x)]])
-        return cls(x, y[rows]), rows
+        return cls(train.x[rows], y[rows]), rows
 
     def dual(self, y: Tensor, strength: float, used: Tensor | slice = slice(None)) -> Tensor:
         """Each row's share in the vector that separates the `used` rows by `y`."""
@@ -94,7 +91,7 @@ class Tcav(Method):
 
     def fit(self, train: Features) -> Readout:
         if not self.tuned:
-            return flat_sgd(train, "hinge")
+            return flat_classifier(train, SGDClassifier(loss="hinge"))
         strength = self._strength(train)
         cavs = [
             sum(
@@ -125,7 +122,7 @@ class Tcav(Method):
         ]
 
     def _strength(self, train: Features) -> float:
-        _, fold = with_background(train)
+        fold = folds(train)
         totals = np.zeros(len(_STRENGTHS))
         for concept in list(range(len(train.concepts))) * _TUNING_SETS:
             contrast, rows = Contrast.draw(train, concept, self.set_size)

@@ -1,28 +1,26 @@
 import torch
 from pydantic import Field
-from torch import Tensor, nn
+from torch import Tensor
 
 from cwbench.api import Features, Method, Readout
-from cwbench.nn import Activation, ConceptWhitening, activation
+from cwbench.nn import Activation, ConceptWhitening
 
 _BATCH = 64
 
 
-class NamedRows(nn.Module):
-    """The concepts' rows of a fitted layer: its other d − k axes are not needed for scores."""
-
-    rows: Tensor
-    mean: Tensor
+class WhitenedReadout(Readout):
+    """Reads along Wᵀq and writes along W⁻¹q, which are one axis in the layer's own space."""
 
     def __init__(self, layer: ConceptWhitening) -> None:
-        super().__init__()
-        axes = layer.rotation[:, : len(layer.concepts)]
-        self.register_buffer("rows", axes.T @ layer.running_whitening)
-        self.register_buffer("mean", layer.running_mean[:, None, None])
-        self.kind = layer.activation
+        to_axes, k = layer.rotation.T @ layer.running_whitening, len(layer.concepts)
+        from_axes = torch.linalg.inv(to_axes.double())
+        super().__init__(
+            to_axes[:k], activation=layer.activation, write=from_axes.T[:k], space=layer
+        )
 
     def forward(self, maps: Tensor) -> Tensor:
-        return activation(torch.einsum("ndhw,kd->nkhw", maps - self.mean, self.rows), self.kind)
+        # Only `positive-mean` feels the centring.
+        return super().forward(maps - self.get_buffer("space.running_mean")[:, None, None])
 
 
 class WhitenRotate(Method):
@@ -44,4 +42,4 @@ class WhitenRotate(Method):
                 name: rows[torch.randperm(len(rows))[:_BATCH]] for name, rows in examples.items()
             }
             layer.align_maps({name: train.x[rows] for name, rows in drawn.items()})
-        return Readout(NamedRows(layer))
+        return WhitenedReadout(layer.eval())

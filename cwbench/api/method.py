@@ -1,9 +1,9 @@
 """The contract of a method: post-hoc (`Method`) or intrinsic (`IntrinsicMethod`)."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, Protocol
+from typing import ClassVar, Literal, Protocol
 
 from torch import Tensor, nn
 
@@ -21,12 +21,27 @@ class Features:
     y: Tensor
     """(n, k) booleans."""
     background: Tensor
-    """Images of the main objective, in the same view as `x`."""
+    """Images of the main objective, in the same view as `x`. They are not negatives: any of them
+    may show any concept."""
     groups: Tensor
     """(n,) the photograph behind each row. Keep a group on one side of a validation split."""
     known: Tensor
     """(n, k) False where a row is neither positive nor negative. All True unless `joint`."""
     concepts: tuple[str, ...]
+    classes: Tensor | None = None
+    """(n,) each row's class, or -1. None where concept examples have no classes."""
+
+
+@dataclass(frozen=True)
+class MainLabels:
+    """What is known of the m main training images, on the CPU."""
+
+    classes: Tensor
+    """(m,)."""
+    y: Tensor
+    """(m, k) booleans."""
+    known: Tensor
+    """(m, k) True only for images that are also concept examples."""
 
 
 class ConceptMethod(Plugin):
@@ -34,6 +49,8 @@ class ConceptMethod(Plugin):
 
     paper_settings: ClassVar[Mapping[str, object]] = {}
     """Other defaults for the `paper` protocol."""
+    requires: ClassVar[Collection[Literal["classes", "pairs"]]] = ()
+    """What it needs of a task: concept examples that have classes, or `TrainingData.pairs`."""
 
 
 class Method(ConceptMethod):
@@ -78,6 +95,11 @@ class TrainingData(Protocol):
     def features(self, model: ConceptModel, view: View) -> Features:
         """What a joint post-hoc method would get from `model` as it is now."""
 
+    def main_labels(self) -> MainLabels: ...
+
+    def pairs(self, concept: int, step: int) -> tuple[Tensor, Tensor]:
+        """The same photographs without the concept and with it. The row then says `pairs`."""
+
 
 class Trainer(Protocol):
     """Owns the budget: every method gets the same batches, optimiser and number of steps."""
@@ -93,11 +115,22 @@ class Trainer(Protocol):
         model: ConceptModel,
         loss: Callable[[int], Tensor] | None = None,
         after_step: Callable[[int], None] | None = None,
+        *,
+        main_loss: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None,
+        sampling: Tensor | None = None,
     ) -> None:
-        """Spend the budget, once. `loss(step)` is added to the main loss; steps count from 1."""
+        """Spend the budget, once. Steps count from 1.
+
+        Args:
+            loss: a function of the step, added to the main loss.
+            after_step: called with the step, once the weights have changed.
+            main_loss: replaces the cross-entropy. It gets a batch's inputs, its classes and its
+                rows in `TrainingData.main_labels`.
+            sampling: (m,) weights by which batches are drawn from the main images.
+        """
 
     def train_unmodified(self, net: nn.Module) -> None:
-        """Spend the budget on `net` before changing it. The post-hoc methods share the result."""
+        """Spend the budget by making `net` the very network that the post-hoc methods read."""
 
 
 class IntrinsicMethod(ConceptMethod):

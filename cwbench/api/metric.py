@@ -10,14 +10,23 @@ from torch import Tensor
 
 from cwbench.api.model import ConceptModel
 from cwbench.api.plugin import Plugin
+from cwbench.api.readout import Readout
 from cwbench.api.task import Boxes
 
 
-class Lab(Protocol):
+class FittedMethod(Protocol):
     """The costly things that a metric may ask for. Inputs are what `model` takes."""
 
     @property
     def model(self) -> ConceptModel: ...
+
+    @property
+    def readout(self) -> Readout:
+        """Reads and edits the concepts in `model.maps`."""
+
+    @property
+    def axes_per_concept(self) -> int:
+        """0 if the readout cannot edit."""
 
     @property
     def boxes(self) -> Boxes | None:
@@ -33,6 +42,18 @@ class Lab(Protocol):
 
     def attribute(self) -> list[dict[str, list[float]]] | None:
         """What `Method.attribute` says of each class."""
+
+
+@dataclass(frozen=True)
+class Representation:
+    """The test set in a space of e channels."""
+
+    vectors: np.ndarray
+    """(n, e) the concept examples, averaged over their cells."""
+    mean: np.ndarray
+    """(e,) over the cells of the main images."""
+    covariance: np.ndarray
+    """(e, e) over the cells of the main images."""
 
 
 @dataclass(frozen=True)
@@ -54,7 +75,7 @@ class Evidence:
     vectors: np.ndarray
     """(n, d) the site's maps, averaged over space."""
     example_classes: np.ndarray | None
-    """(n,) the class of each concept example, where the task knows it."""
+    """(n,) each concept example's class, or -1. None where they have no classes."""
     logits: np.ndarray
     """(m, classes)."""
     targets: np.ndarray
@@ -65,7 +86,18 @@ class Evidence:
     """(d,) over the cells of the main images."""
     covariance: np.ndarray
     """(d, d) over the cells of the main images."""
-    lab: Lab
+    lab: FittedMethod
+    """Also called `fitted`."""
+    own_space: Representation | None = None
+
+    @property
+    def fitted(self) -> FittedMethod:
+        return self.lab
+
+    @property
+    def space(self) -> Representation:
+        """The space that the method declared, or else the site's output."""
+        return self.own_space or Representation(self.vectors, self.mean, self.covariance)
 
 
 @dataclass(frozen=True)
@@ -92,7 +124,7 @@ class Metric(Plugin):
     direction: ClassVar[Literal["higher", "lower", "neither"]]
     """Which way is better."""
     scope: ClassVar[Literal["readout", "space", "model"]]
-    """What it describes. Post-hoc methods share a space and a model, and tie on those."""
+    """What it describes. Methods that share a space or a model tie on those."""
     bounded: ClassVar[bool] = False
     """Whether it lies in [0, 1], so that its interval must too."""
     default: ClassVar[bool] = False

@@ -39,7 +39,10 @@ class Layout:
 
 
 class ConceptModel(nn.Module):
-    """`readout` maps the output of `net`'s module `layer`, as (n, d, h, w), to (n, k) scores."""
+    """`readout` maps the output of `net`'s module `layer`, as (n, d, h, w), to (n, k) scores.
+
+    A `Readout` also says how to edit the concepts. A bare function is edited along its gradient.
+    """
 
     def __init__(self, net: nn.Module, layer: str, readout: Callable[[Tensor], Tensor]) -> None:
         super().__init__()

@@ -65,7 +65,8 @@ def explain(
     with redirect_stdout(sys.stderr):
         given = Given(task, method, backbone, weights, device, train)
         fitted = reopen(record, data, checkpoint, given)
-        pixels = picture.read(0, fitted.space.bench.image_size)
+        reader = fitted.experiment.networks.reader
+        pixels = picture.cropped(reader.crop_ratio).read(0, reader.size)
         seen = explanation.explain(Viewer(fitted), pixels, levels)
     print(explanation.as_text(seen))
     if out:

@@ -1,8 +1,10 @@
 """Whether axes, and scores, vary independently."""
 
 import numpy as np
+import torch
 
 from cwbench.api import Evidence, Measurement, Metric
+from cwbench.nn.decorrelation import label_correlation
 
 _AXES_KEPT = 32
 
@@ -19,7 +21,7 @@ def off_diagonal_mean(matrix: np.ndarray) -> float:
 
 
 class AxisCorrelation(Metric):
-    """Mean absolute correlation between channels, over the cells of the main test images."""
+    """Mean absolute correlation between the axes of the method's space, on the main images."""
 
     name = "axis_correlation"
     direction = "lower"
@@ -27,7 +29,7 @@ class AxisCorrelation(Metric):
     default = True
 
     def measure(self, run: Evidence) -> Measurement | None:
-        matrix = absolute_correlation(run.covariance)
+        matrix = absolute_correlation(run.space.covariance)
         if len(matrix) < 2:
             return None
         corner = matrix[:_AXES_KEPT, :_AXES_KEPT]
@@ -51,4 +53,8 @@ class ScoreCorrelation(Metric):
         def under(weights: np.ndarray | None) -> float:
             return off_diagonal_mean(absolute_correlation(np.cov(scores.T, aweights=weights)))
 
-        return Measurement(under(None), replicates=np.array([under(w) for w in run.weights]))
+        replicates = np.array([under(weights) for weights in run.weights])
+        own = label_correlation(torch.tensor(run.labels), torch.tensor(run.known)).abs().numpy()
+        return Measurement(
+            under(None), replicates=replicates, details={"labels": off_diagonal_mean(own)}
+        )

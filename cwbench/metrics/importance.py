@@ -1,6 +1,6 @@
 """How much the classes rely on the concepts: Equation 10, and each method's own account."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -9,26 +9,30 @@ import torch
 from torch import Tensor
 
 from cwbench.api import Evidence, Measurement, Metric
-from cwbench.metrics.removal import directions
 from cwbench.support.console import track
 
 _AXIS_IMAGES = 256
 _SMALLEST_LOSS = 1e-12
 
 
-def concept_axes(run: Evidence) -> Tensor | None:
-    """(k, g, d): each concept's own g axes, or else its one direction. None if it has neither."""
-    owner = getattr(run.lab.model.readout, "__self__", None)
-    if (each := getattr(owner, "axes_per_concept", None)) is None:
-        return None if (found := directions(run)) is None else found[:, None]
-    maps, k = run.lab.model.maps(next(run.lab.inputs("concepts", [0]))), run.labels.shape[1]
-    return torch.eye(k * each, maps.shape[1]).to(maps).view(k, each, -1)
+Swap = Callable[[Tensor, Tensor], Tensor]
+"""From the donors' maps and the receivers', both (n, d, h, w), to the receivers' edited."""
 
 
-def switched(maps: Tensor, donors: Tensor, axes: Tensor) -> Tensor:
-    """`maps` (n, d, h, w) with the donors' values along the orthonormal `axes` (g, d)."""
-    change = torch.einsum("ndhw,gd->nghw", donors - maps, axes)
-    return maps + torch.einsum("nghw,gd->ndhw", change, axes)
+def concept_swaps(run: Evidence) -> list[Swap]:
+    """For each concept, the edit that gives maps their donors' scores. Empty if there is none."""
+    readout = run.fitted.readout
+
+    def swap(concept: int, donors: Tensor, maps: Tensor) -> Tensor:
+        return readout.edit(maps, [concept], readout.cell_scores(donors)[:, [concept]])
+
+    return [partial(swap, j) for j in range(len(run.concepts)) if run.fitted.axes_per_concept]
+
+
+def _swap_channel(channel: int, donors: Tensor, maps: Tensor) -> Tensor:
+    swapped = maps.clone()
+    swapped[:, channel] = donors[:, channel]
+    return swapped
 
 
 class Losses:
@@ -65,25 +69,25 @@ class Losses:
         return (self._sums[:, self.tested] / sizes[:, self.tested]).mean(0)
 
 
-def losses(run: Evidence, rows: np.ndarray, groups: Sequence[Tensor]) -> list[Losses]:
-    """On these main test images: as they are, then with each group of axes permuted among all."""
-    found = [Losses(run.targets[rows], len(run.classes)) for _ in range(1 + len(groups))]
-    lab = run.lab
+def losses(run: Evidence, rows: np.ndarray, swaps: Sequence[Swap]) -> list[Losses]:
+    """On these main test images: as they are, then with each swap among them all."""
+    found = [Losses(run.targets[rows], len(run.classes)) for _ in range(1 + len(swaps))]
+    fitted = run.fitted
     # Reading each donor beside its image needs no store of maps. All methods get the same donors.
     donor_rows = np.random.RandomState(0).permutation(rows)
-    pairs = zip(lab.inputs("main", rows), lab.inputs("main", donor_rows), strict=True)
-    batches = -(-len(rows) // len(next(lab.inputs("main", rows))))
+    pairs = zip(fitted.inputs("main", rows), fitted.inputs("main", donor_rows), strict=True)
+    batches = -(-len(rows) // len(next(fitted.inputs("main", rows))))
     for inputs, donor_inputs in track(pairs, "Permuting axes", batches):
-        donors = lab.model.maps(donor_inputs)
-        found[0].add(lab.model(inputs))
-        for axes, loss in zip(groups, found[1:], strict=True):
-            with lab.model.editing(partial(switched, donors=donors, axes=axes.to(donors))):
-                loss.add(lab.model(inputs))
+        donors = fitted.model.maps(donor_inputs)
+        found[0].add(fitted.model(inputs))
+        for swap, loss in zip(swaps, found[1:], strict=True):
+            with fitted.model.editing(partial(swap, donors)):
+                loss.add(fitted.model(inputs))
     return found
 
 
 def _ratios(original: Losses, permuted: Sequence[Losses], weights: np.ndarray) -> np.ndarray:
-    """(R, groups) importances under (R, m) weights of the images."""
+    """(R, swaps) importances under (R, m) weights of the images."""
     totals = weights @ np.stack([loss.each for loss in (original, *permuted)], 1)
     totals = totals.clip(_SMALLEST_LOSS)
     return totals[:, 1:] / totals[:, :1]
@@ -97,9 +101,9 @@ class Importance(Metric):
     scope = "readout"
 
     def measure(self, run: Evidence) -> Measurement | None:
-        if (axes := concept_axes(run)) is None:
+        if not (swaps := concept_swaps(run)):
             return None
-        original, *permuted = losses(run, np.arange(len(run.targets)), list(axes))
+        original, *permuted = losses(run, np.arange(len(run.targets)), swaps)
         (values,) = _ratios(original, permuted, np.ones((1, len(run.targets))))
         per_class = np.stack([loss.per_class for loss in (original, *permuted)], 1)
         per_class = per_class.clip(_SMALLEST_LOSS)
@@ -119,22 +123,29 @@ class AxisImportance(Metric):
     scope = "space"
 
     def measure(self, run: Evidence) -> Measurement:
-        channels, found = len(run.mean), concept_axes(run)
-        own = [] if found is None else list(found)
+        channels, own = len(run.mean), concept_swaps(run)
+        by_channel = [partial(_swap_channel, channel) for channel in range(channels)]
         rows = _evenly(run.targets)[:_AXIS_IMAGES]
-        original, *permuted = losses(run, rows, [*torch.eye(channels)[:, None], *own])
+        original, *permuted = losses(run, rows, [*by_channel, *own])
         (values,) = _ratios(original, permuted, np.ones((1, len(rows))))
         details = {
             "images": len(rows),
             "axes": values[:channels],
             "concepts": values[channels:],
-            # The channels that are a concept's very axis; a probe's direction is none of them.
             "named": {
-                name: (axes.abs() > 0.999).nonzero()[:, 1].tolist()
-                for name, axes in zip(run.concepts, own, strict=False)
+                name: _own_channels(run, swap, rows)
+                for name, swap in zip(run.concepts, own, strict=False)
             },
         }
         return Measurement(float(values[:channels].max()), details=details)
+
+
+def _own_channels(run: Evidence, swap: Swap, rows: np.ndarray) -> list[int]:
+    """The channels that are a concept's very axes. A probe's direction is none of them."""
+    maps = run.fitted.model.maps(next(run.fitted.inputs("main", rows[:1])))
+    moved = (swap(maps + 1 + maps.abs(), maps) - maps).abs().amax((0, 2, 3))
+    channels = (moved > 1e-3 * moved.max()).nonzero()[:, 0].tolist()
+    return channels if len(channels) == run.fitted.axes_per_concept else []
 
 
 def _evenly(targets: np.ndarray) -> np.ndarray:
@@ -155,7 +166,7 @@ class Attribution(Metric):
     scope = "readout"
 
     def measure(self, run: Evidence) -> Measurement | None:
-        if (found := run.lab.attribute()) is None:
+        if (found := run.fitted.attribute()) is None:
             return None
         accounts = {name: lists for name, lists in zip(run.classes, found, strict=True) if lists}
         if not accounts:

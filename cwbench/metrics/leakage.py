@@ -69,10 +69,10 @@ class Leakage(Metric):
     scope = "readout"
 
     def measure(self, run: Evidence) -> Measurement | None:
-        fit, score = halves(run.groups, np.all(run.known, axis=1))
         if (classes := run.example_classes) is None:
-            batches = run.lab.inputs("concepts", np.arange(len(run.scores)))
-            classes = np.concatenate([run.lab.model(batch).argmax(1).cpu() for batch in batches])
+            batches = run.fitted.inputs("concepts", np.arange(len(run.scores)))
+            classes = np.concatenate([run.fitted.model(batch).argmax(1).cpu() for batch in batches])
+        fit, score = halves(run.groups, np.all(run.known, axis=1) & (classes >= 0))
         if not len(score) or len(np.unique(classes[fit])) < 2:
             return None
         from_scores, from_labels = (

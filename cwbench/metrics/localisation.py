@@ -6,7 +6,6 @@ import numpy as np
 import torch
 
 from cwbench.api import Evidence, Measurement, Metric
-from cwbench.api.readout import heat_maps
 
 _PHOTOGRAPHS = 100
 
@@ -19,17 +18,17 @@ class Localisation(Metric):
     scope = "readout"
 
     def measure(self, run: Evidence) -> Measurement | None:
-        if (boxes := run.lab.boxes) is None:
+        if (boxes := run.fitted.boxes) is None:
             return None
-        model, results = run.lab.model, []
+        model, readout, results = run.fitted.model, run.fitted.readout, []
         for concept in range(len(run.concepts)):
             own = boxes.concept == concept
             photographs = boxes.image[own].unique()[:_PHOTOGRAPHS]
             if not len(photographs):
                 return None
-            batches = run.lab.inputs("boxes", photographs.numpy())
+            batches = run.fitted.inputs("boxes", photographs.numpy())
             heat = torch.cat(
-                [heat_maps(model.readout, model.maps(b))[:, concept].cpu() for b in batches]
+                [readout.cell_scores(model.maps(b))[:, concept].mean(1).cpu() for b in batches]
             )
             if 1 in heat.shape[1:]:
                 return None  # Tokens and vectors have no layout to point in.

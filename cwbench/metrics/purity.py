@@ -34,6 +34,20 @@ def weighted_precision(scores: np.ndarray, labels: np.ndarray, weights: np.ndarr
         return (mass * mass.cumsum(1)[:, hits] / called.clip(1e-30)).sum(1) / mass.sum(1)
 
 
+def within_class_auc(
+    scores: np.ndarray, labels: np.ndarray, weights: np.ndarray, classes: np.ndarray
+) -> np.ndarray:
+    """(R,) AUCs over the pairs of a positive and a negative of one class; NaN if there are none."""
+    wins, pairs = np.zeros((2, len(weights)))
+    for rows in (classes == number for number in np.unique(classes[classes >= 0])):
+        own, y = weights[:, rows], labels[rows]
+        count = own[:, y].sum(1, float) * own[:, ~y].sum(1, float)
+        wins += count * np.nan_to_num(weighted_auc(scores[rows], y, own))
+        pairs += count
+    with np.errstate(invalid="ignore"):
+        return wins / pairs
+
+
 def _each_concept(statistic: Statistic, run: Evidence) -> Measurement:
     weights = np.vstack([np.ones_like(run.weights[0]), run.weights])
     columns = zip(run.scores.T, run.labels.T, run.known.T, strict=True)
@@ -52,6 +66,38 @@ class PurityAuc(Metric):
 
     def measure(self, run: Evidence) -> Measurement:
         return _each_concept(weighted_auc, run)
+
+
+class PurityWithinClass(Metric):
+    """The AUC over pairs of test examples of one class. Knowing only the class gives 0.5."""
+
+    name = "purity_within_class"
+    direction = "higher"
+    scope = "readout"
+    bounded = True
+    default = True
+
+    def measure(self, run: Evidence) -> Measurement | None:
+        if (classes := run.example_classes) is None:
+            return None
+        weights = np.vstack([np.ones_like(run.weights[0]), run.weights])
+        columns = zip(run.scores.T, run.labels.T, run.known.T, strict=True)
+        values = np.stack([within_class_auc(s, y, weights * k, classes) for s, y, k in columns], 1)
+        # A concept that the class decides has no such pairs, for any method.
+        varies = ~np.isnan(values[0])
+        if not varies.any():
+            return None
+        names = np.array(run.concepts)
+        if varies.all():
+            return Measurement.mean_of(values[0], values[1:])
+        means = values[:, varies].mean(1)
+        details = {
+            "per_concept": dict(
+                zip(names[varies].tolist(), values[0, varies].tolist(), strict=True)
+            ),
+            "decided_by_class": names[~varies].tolist(),
+        }
+        return Measurement(means[0], replicates=means[1:], details=details)
 
 
 class AveragePrecision(Metric):

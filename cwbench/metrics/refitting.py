@@ -20,7 +20,7 @@ class Stability(Metric):
     scope = "readout"
 
     def measure(self, run: Evidence) -> Measurement:
-        fits = [run.scores, run.lab.refit(seed_offset=1), run.lab.refit(seed_offset=2)]
+        fits = [run.scores, run.fitted.refit(seed_offset=1), run.fitted.refit(seed_offset=2)]
         agreement = [
             [spearmanr(a[:, j], b[:, j]).statistic for j in range(len(run.concepts))]
             for a, b in combinations(fits, 2)
@@ -36,6 +36,6 @@ class PurityCurve(Metric):
     scope = "readout"
 
     def measure(self, run: Evidence) -> Measurement:
-        curve = np.array([concept_aucs(run.lab.refit(examples=n), run) for n in _EXAMPLES])
+        curve = np.array([concept_aucs(run.fitted.refit(examples=n), run) for n in _EXAMPLES])
         details = {"examples": list(_EXAMPLES), "purity": curve.mean(1)}
         return replace(Measurement.mean_of(curve.mean(0)), details=details)

@@ -1,4 +1,4 @@
-"""What happens downstream when a concept's direction is taken out of the site."""
+"""What happens downstream when a concept is edited out of the site."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -11,7 +11,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from torch import Tensor, nn
 
-from cwbench.api import ConceptModel, Evidence, Measurement, Metric
+from cwbench.api import ConceptModel, Evidence, Measurement, Metric, Readout
 from cwbench.metrics.leakage import halves
 from cwbench.metrics.purity import auc
 
@@ -21,33 +21,12 @@ _EXAMPLES = 128
 _RANDOM_DIRECTIONS = 8
 
 
-def directions(run: Evidence) -> Tensor | None:
-    """(k, d) unit vectors: the shift of all cells that raises each concept's score fastest.
-
-    For a linear readout it is the readout's own direction. None if there is no gradient.
-    """
-    model, found = run.lab.model, []
-    for concept, positive in enumerate(run.labels.T):
-        maps = model.maps(next(run.lab.inputs("concepts", np.flatnonzero(positive))))
-        with torch.enable_grad():
-            shift = maps.new_zeros(maps.shape[1], 1, 1).requires_grad_()
-            try:
-                (gradient,) = torch.autograd.grad(
-                    model.readout(maps + shift)[:, concept].sum(), shift
-                )
-            except RuntimeError:
-                return None
-        found.append(gradient.flatten())
-    return nn.functional.normalize(torch.stack(found))
-
-
-def removing(direction: Tensor, mean: np.ndarray) -> Edit:
-    """Sets every cell's component along a unit direction to that of the mean."""
-    level = torch.tensor(mean).to(direction) @ direction
+def removing(readout: Readout, concept: int, mean: np.ndarray) -> Edit:
+    """Sets the concept's score, at every cell, to that of the mean cell, (d,)."""
 
     def edit(maps: Tensor) -> Tensor:
-        excess = torch.einsum("ndhw,d->nhw", maps, direction) - level
-        return maps - excess[:, None] * direction[:, None, None]
+        average = torch.tensor(mean).to(maps)[:, None, None].expand_as(maps[:1])
+        return readout.edit(maps, [concept], readout.cell_scores(average)[:, [concept]])
 
     return edit
 
@@ -60,18 +39,20 @@ class DirectionRemoval(Metric):
     scope = "readout"
 
     def measure(self, run: Evidence) -> Measurement | None:
-        if (found := directions(run)) is None:
+        if not run.fitted.axes_per_concept:
             return None
-        model, effects = run.lab.model, []
-        for direction, positive in zip(found, run.labels.T, strict=True):
+        model, effects = run.fitted.model, []
+        for concept, positive in enumerate(run.labels.T):
             inputs = torch.cat(
-                list(run.lab.inputs("concepts", np.flatnonzero(positive)[:_EXAMPLES]))
+                list(run.fitted.inputs("concepts", np.flatnonzero(positive)[:_EXAMPLES]))
             )
-            randoms = nn.functional.normalize(torch.randn(_RANDOM_DIRECTIONS, len(direction)))
+            randoms = Readout(torch.randn(_RANDOM_DIRECTIONS, len(run.mean))).to(inputs.device)
+            edits = [removing(run.fitted.readout, concept, run.mean)]
+            edits += [removing(randoms, row, run.mean) for row in range(_RANDOM_DIRECTIONS)]
             before = model(inputs).softmax(1)
             changes = []
-            for removed in (direction, *randoms.to(direction)):
-                with model.editing(removing(removed, run.mean)):
+            for edit in edits:
+                with model.editing(edit):
                     changes.append(
                         float((model(inputs).softmax(1) - before).abs().sum(1).mean()) / 2
                     )
@@ -89,17 +70,21 @@ class Bypass(Metric):
     scope = "readout"
 
     def measure(self, run: Evidence) -> Measurement | None:
-        if (found := directions(run)) is None:
+        if not run.fitted.axes_per_concept:
             return None
-        mean, shares = torch.tensor(run.mean).to(found)[:, None, None], []
-        for direction, y, known in zip(found, run.labels.T, run.known.T, strict=True):
+        mean, shares = torch.tensor(run.mean)[:, None, None], []
+
+        def blank(maps: Tensor) -> Tensor:
+            return mean.to(maps).expand_as(maps)
+
+        for concept, (y, known) in enumerate(zip(run.labels.T, run.known.T, strict=True)):
             fit, score = (_balanced(rows, y) for rows in halves(run.groups, known))
             if not len(fit) or not len(score):
                 return None
-            inputs = list(run.lab.inputs("concepts", np.concatenate([fit, score])))
+            inputs = list(run.fitted.inputs("concepts", np.concatenate([fit, score])))
             leads = []
-            for edit in (nn.Identity(), removing(direction, run.mean), mean.expand_as):
-                if (x := _head_inputs(run.lab.model, inputs, edit)) is None:
+            for edit in (nn.Identity(), removing(run.fitted.readout, concept, run.mean), blank):
+                if (x := _head_inputs(run.fitted.model, inputs, edit)) is None:
                     return None
                 probe = make_pipeline(StandardScaler(), LogisticRegression(C=0.1, max_iter=500))
                 guesses = probe.fit(x[: len(fit)], y[fit]).decision_function(x[len(fit) :])

@@ -1,5 +1,7 @@
 """Whether different concepts' examples point in different directions (Equations 7–9)."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from cwbench.api import Evidence, Measurement, Metric
@@ -27,7 +29,7 @@ def _ratio(cosines: np.ndarray) -> Measurement | None:
 
 
 class SimilarityRatio(Metric):
-    """Inter-concept over intra-concept cosine similarity."""
+    """Inter-concept over intra-concept cosine similarity, in the method's space."""
 
     name = "similarity_ratio"
     direction = "lower"
@@ -35,7 +37,7 @@ class SimilarityRatio(Metric):
     default = True
 
     def measure(self, run: Evidence) -> Measurement | None:
-        return _ratio(mean_cosines(run.vectors, run.labels, self_pairs=True))
+        return _ratio(mean_cosines(run.space.vectors, run.labels, self_pairs=True))
 
 
 class CentredSimilarity(Metric):
@@ -47,4 +49,31 @@ class CentredSimilarity(Metric):
     default = True
 
     def measure(self, run: Evidence) -> Measurement | None:
-        return _ratio(mean_cosines(run.vectors - run.mean, run.labels, self_pairs=False))
+        return _ratio(
+            mean_cosines(run.space.vectors - run.space.mean, run.labels, self_pairs=False)
+        )
+
+
+class ConceptSimilarity(Metric):
+    """The similarity ratio on the method's k scores, each centred and scaled to unit variance."""
+
+    name = "concept_similarity"
+    direction = "lower"
+    scope = "readout"
+    default = True
+
+    def measure(self, run: Evidence) -> Measurement | None:
+        if len(run.concepts) < 2 or (np.ptp(run.scores, axis=0) == 0).any():
+            return None
+
+        def under(weights: np.ndarray) -> Measurement | None:
+            # A score's offset and unit are arbitrary, and would otherwise decide the ratio.
+            centred = run.scores - np.average(run.scores, 0, weights)
+            scores = centred / np.sqrt(np.average(centred**2, 0, weights))
+            return _ratio(mean_cosines(scores, run.labels * weights[:, None], self_pairs=True))
+
+        if (found := under(np.ones(len(run.scores)))) is None:
+            return None
+        with np.errstate(invalid="ignore", divide="ignore"):
+            replicates = [each.value if (each := under(w)) else np.nan for w in run.weights]
+        return replace(found, replicates=np.array(replicates))

@@ -2,9 +2,11 @@
 
 from cwbench.nn.activations import Activation, activation
 from cwbench.nn.axes import ConceptAxes, convert, revert
-from cwbench.nn.capture import output_at
+from cwbench.nn.capture import input_at, output_at
 from cwbench.nn.contrastive import fit_axes
+from cwbench.nn.decorrelation import correlation_penalty
 from cwbench.nn.folding import fold
+from cwbench.nn.insertion import insert
 from cwbench.nn.layer import ConceptWhitening, replace
 from cwbench.nn.layout import as_maps, from_maps
 
@@ -15,9 +17,12 @@ __all__ = [
     "activation",
     "as_maps",
     "convert",
+    "correlation_penalty",
     "fit_axes",
     "fold",
     "from_maps",
+    "input_at",
+    "insert",
     "output_at",
     "replace",
     "revert",

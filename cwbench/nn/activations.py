@@ -1,11 +1,12 @@
-"""The paper's four ways to reduce a feature map to one activation."""
+"""Ways to reduce a feature map to one activation: the paper's four, and one for small maps."""
 
+import math
 from typing import Literal, get_args
 
 import torch.nn.functional as F
 from torch import Tensor
 
-Activation = Literal["mean", "max", "positive-mean", "max-pool-mean"]
+Activation = Literal["mean", "max", "positive-mean", "max-pool-mean", "even-pool-mean", "slide"]
 
 
 def check_activation(kind: Activation) -> Activation:
@@ -28,3 +29,9 @@ def activation(maps: Tensor, kind: Activation = "max-pool-mean") -> Tensor:
         case "max-pool-mean":
             # Without ceil_mode, a 7×7 map would lose its last row and column.
             return F.max_pool2d(maps, 3, ceil_mode=True).mean((2, 3))
+        case "even-pool-mean":
+            # As many windows, but of equal size: on a 4×4 map, no lone cell is a window.
+            windows = [math.ceil(side / 3) for side in maps.shape[2:]]
+            return F.adaptive_max_pool2d(maps, windows).mean((2, 3))
+        case "slide":
+            return F.max_pool2d(maps, [min(3, s) for s in maps.shape[2:]], 1).mean((2, 3))

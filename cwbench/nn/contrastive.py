@@ -5,6 +5,7 @@ from torch import Tensor
 from torch.nn.functional import normalize, softplus
 
 from cwbench.nn.axes import ConceptAxes
+from cwbench.nn.decorrelation import correlation_penalty
 
 _SHRINKAGES = (0.01, 0.03, 0.1, 0.2, 0.35, 0.5, 0.65, 0.8)
 _FOLDS = 5
@@ -34,7 +35,7 @@ def fit_axes(
         labels: (n, k) booleans.
         known: (n, k) False where an example is neither positive nor negative.
         groups: (n,) the photograph behind each example, which cross-validation keeps whole.
-        decorrelation: the weight of the mean squared correlation between the concepts' scores.
+        decorrelation: the weight of `correlation_penalty`.
     """
     shapes = (len(labels), len(site.mean)), (len(vectors), len(site.concepts))
     if (vectors.shape, labels.shape) != shapes:
@@ -101,6 +102,7 @@ def _optimise(
 ) -> Tensor:
     """Orthonormal axes (d, k) of least logistic loss, from filters (d, k) on x's columns."""
     k, variances = start.shape[1], x.var(0)
+    penalty = correlation_penalty(positive, positive | negative)
     x, signs = x.float(), 1 - 2 * positive.float()
     weights = (positive / positive.sum(0) + negative / negative.sum(0)) / 2
     metric = to_whitened.mT @ to_whitened
@@ -119,9 +121,7 @@ def _optimise(
         fit = (weights * softplus(signs * (x @ filters.float() + bias))).sum() + (
             ridge @ filters.square()
         ).sum() / 2
-        scores = normalize(variances.sqrt()[:, None] * filters, dim=0)
-        correlation = (scores.mT @ scores).triu(1).square().sum() / max(1, k * (k - 1) // 2)
-        total = fit / k + decorrelation * correlation
+        total = fit / k + decorrelation * penalty(filters.mT * variances @ filters)
         free.grad, bias.grad = (g.contiguous() for g in torch.autograd.grad(total, [free, bias]))
         return total
 

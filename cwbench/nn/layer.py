@@ -176,7 +176,7 @@ def replace(net: nn.Module, path: str, concepts: Sequence[str], **options: Any) 
     if type(norm).forward not in (nn.BatchNorm2d.forward, nn.SyncBatchNorm.forward):
         raise ValueError(
             f"{path!r} is a {type(norm).__name__}, not a plain BatchNorm: "
-            "choose one, or use convert(), which wraps any module."
+            "choose one, or use insert() or convert(), which wrap any module."
         )
     layer = ConceptWhitening(norm.num_features, concepts, **options).train(norm.training)
     for weight in (*norm.parameters(), *net.parameters())[:1]:

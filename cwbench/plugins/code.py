@@ -14,7 +14,8 @@ from cwbench.support.errors import UserError, unknown
 from cwbench.support.files import digest
 
 _OUR_ROOT = Path(__file__).parents[2]
-_OUR_MATHEMATICS = (("cwbench", "nn"), ("cwbench", "metrics"))
+_LAYER_PACKAGE = ("cwbench", "nn")
+_OUR_MATHEMATICS = (_LAYER_PACKAGE, ("cwbench", "metrics"))
 _INTERFACES = ("cwbench.api", "pydantic", "abc", "builtins", "typing")
 
 
@@ -55,7 +56,8 @@ def _run_file(path: Path) -> types.ModuleType:
 def source_digest(code: object) -> str:
     """A hash of the files that define a class or function, and of the local files they import.
 
-    Local means the same package, the same folder for a loose file, and our layer and metrics.
+    Local means the same package, the same folder for a loose file, and the parts of `cwbench.nn`
+    and of the metrics that it names.
     Code typed into a notebook has no file, so it gets a new hash each time.
     """
     files: set[Path] = set()
@@ -99,6 +101,17 @@ def _imported_names(file: Path, package: tuple[str, ...]) -> Iterator[tuple[str,
         elif isinstance(node, ast.ImportFrom):
             base = package[: len(package) - node.level + 1] if node.level else ()
             base += tuple(node.module.split(".")) if node.module else ()
+            if base == _LAYER_PACKAGE:
+                yield from (_defining_module(alias.name) for alias in node.names)
+                continue
             if base:
                 yield base
             yield from ((*base, alias.name) for alias in node.names)
+
+
+def _defining_module(name: str) -> tuple[str, ...]:
+    """Where a name of `cwbench.nn` comes from, so that a method depends on no more than that."""
+    for node in ast.parse(_OUR_ROOT.joinpath(*_LAYER_PACKAGE, "__init__.py").read_bytes()).body:
+        if isinstance(node, ast.ImportFrom) and name in (alias.name for alias in node.names):
+            return tuple(str(node.module).split("."))
+    return _LAYER_PACKAGE if name == "*" else (*_LAYER_PACKAGE, name)

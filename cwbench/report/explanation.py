@@ -2,8 +2,6 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from types import SimpleNamespace
-from typing import cast
 
 import numpy as np
 import torch
@@ -11,10 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from cwbench.api import Evidence
-from cwbench.api.readout import heat_maps
 from cwbench.leaderboard.headings import printable
-from cwbench.metrics.importance import concept_axes
 from cwbench.report.exhibit import short
 from cwbench.report.viewer import Viewer, visible
 from cwbench.support.errors import UserError
@@ -54,55 +49,45 @@ class Explanation:
 @torch.no_grad()
 def explain(viewer: Viewer, image: Tensor, levels: Mapping[str, float]) -> Explanation:
     """`image` is (3, size, size). For `levels`, see `setting`."""
-    bench, model = viewer.fitted.space.bench, viewer.model
-    pixels = image[None].to(bench.device)
+    experiment, model = viewer.fitted.experiment, viewer.model
+    pixels = image[None].to(experiment.device)
     before = after = model(pixels)
     if levels:
         with model.editing(setting(viewer, levels)):
             after = model(pixels)
-    maps = model.maps(pixels)
+    heat = viewer.fitted.readout.cell_scores(model.maps(pixels))[0].mean(1).cpu().numpy()
     return Explanation(
         image=visible(image),
-        classes=list(bench.splits.classes),
-        concepts=list(bench.examples.concepts),
+        classes=list(experiment.splits.classes),
+        concepts=list(experiment.selection.concepts),
         probabilities=before.softmax(1)[0].cpu().numpy(),
         percentiles=viewer.percentiles(pixels)[0],
         reference=len(viewer.rows),
-        heat=None if 1 in maps.shape[2:] else heat_maps(model.readout, maps)[0].cpu().numpy(),
+        heat=None if 1 in heat.shape[1:] else heat,
         levels=levels,
         intervened=after.softmax(1)[0].cpu().numpy(),
     )
 
 
 def setting(viewer: Viewer, levels: Mapping[str, float]) -> Callable[[Tensor], Tensor]:
-    """The least change to the maps that puts each concept's axes at its level, in every cell.
+    """The method's own edit that puts each concept's axes at its level, in every cell.
 
     A level counts standard deviations from the mean, over the cells of the reference, so that it
     means the same for every method. CW's axes are close to that scale already.
     """
     fitted = viewer.fitted
-    examples = fitted.space.bench.examples
-    # Directions need only these two fields, and the rest would cost a pass over the test set.
-    evidence = SimpleNamespace(lab=fitted, labels=examples.concept_test.labels.numpy())
-    if (found := concept_axes(cast(Evidence, evidence))) is None:
-        raise UserError(f"The scores of {fitted.method.name} have no gradient, so no axis to set.")
-    axes = found[[examples.concepts.index(name) for name in levels]].flatten(0, 1)
-
-    def along(maps: Tensor) -> Tensor:
-        return torch.einsum("ndhw,gd->nghw", maps, axes)
+    if not fitted.axes_per_concept:
+        raise UserError(f"{fitted.method.name} has no edit, so there is no axis to set.")
+    concepts = [fitted.experiment.selection.concepts.index(name) for name in levels]
 
     def moments(maps: Tensor) -> Tensor:
-        values = along(maps).double()
-        return torch.stack([values, values.square()], 1).mean((3, 4))
+        values = fitted.readout.cell_scores(maps)[:, concepts].double()
+        return torch.stack([values, values.square()], 1).mean((4, 5))
 
     mean, square = viewer.over_reference(moments).mean(0)
-    steps = torch.tensor(list(levels.values())).repeat_interleave(found.shape[1])
-    wanted = (mean + steps * (square - mean.square()).clamp(min=0).sqrt()).to(axes)
-    # A probe's directions are not orthogonal, so setting them in turn would undo one another.
-    inverse = torch.linalg.pinv(axes)
-    return lambda maps: (
-        maps + torch.einsum("nghw,dg->ndhw", wanted[:, None, None] - along(maps), inverse)
-    )
+    steps = torch.tensor(list(levels.values()))[:, None]
+    wanted = mean + steps * (square - mean.square()).clamp(min=0).sqrt()
+    return lambda maps: fitted.readout.edit(maps, concepts, wanted[None, ..., None, None].to(maps))
 
 
 def as_text(found: Explanation) -> str:

@@ -41,7 +41,7 @@ def part(boards: Sequence[Board], palette: Palette, wanted: Wanted) -> Part:
         )
     from cwbench.plugins.registry import METHODS, TASKS
     from cwbench.report.panels import Panels
-    from cwbench.runner.fitting import Fitted
+    from cwbench.runner.fitted import Fitted
     from cwbench.runner.reopen import Given, reopen
     from cwbench.training.devices import resolve_device
 

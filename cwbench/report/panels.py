@@ -16,7 +16,7 @@ from cwbench.report.choosing import Choice
 from cwbench.report.exhibit import Absent, Exhibit, Exhibits, short
 from cwbench.report.palette import Style
 from cwbench.report.viewer import Viewer, visible
-from cwbench.runner.fitting import Fitted
+from cwbench.runner.fitted import Fitted
 from cwbench.support.console import say, track
 from cwbench.support.errors import UserError
 

@@ -10,8 +10,9 @@ from torch import Tensor
 
 from cwbench.api import ConceptModel
 from cwbench.nn import activation
-from cwbench.runner.fitting import Fitted
+from cwbench.runner.fitted import Fitted
 from cwbench.runner.network import joined
+from cwbench.runner.selection import Rows
 
 REFERENCE_IMAGES = 2000
 _PATCHES_ACROSS = 7  # The paper covers 32 of 224 pixels.
@@ -29,13 +30,13 @@ class Viewer:
     @cached_property
     def rows(self) -> np.ndarray:
         """The reference: a fixed random sample of the main test images."""
-        count = len(self.fitted.space.bench.examples.main_test.rows)
+        count = len(self._main)
         return np.sort(np.random.RandomState(0).permutation(count)[: self.images])
 
     @cached_property
     def model(self) -> ConceptModel:
         """The whole network, from pixels."""
-        return joined(self.fitted.space.bench.front, self.fitted.model)
+        return joined(self.fitted.experiment.networks.prefix.module, self.fitted.model)
 
     @cached_property
     def scores(self) -> np.ndarray:
@@ -45,22 +46,20 @@ class Viewer:
     @torch.no_grad()
     def over_reference(self, read: Callable[[Tensor], Tensor]) -> Tensor:
         """What `read` makes of the site's maps, for each of the n images."""
-        inputs = self.fitted.space.bench.main_test.take(self.rows)
+        inputs = self.fitted.experiment.main_test.take(self.rows)
         batches = inputs.batches(f"Reading {self.fitted.method.name} on the test images")
         return torch.cat([read(self.fitted.model.maps(batch)).cpu() for batch in batches])
 
     def pixels(self, places: Sequence[int] | np.ndarray) -> Tensor:
         """(m, 3, size, size): these images of the reference."""
-        bench = self.fitted.space.bench
-        return bench.pixels(bench.examples.main_test.images)[self.image_numbers(places)]
+        return self.fitted.experiment.networks.reader(self._main.images)[self.image_numbers(places)]
 
     def image_numbers(self, places: Sequence[int] | np.ndarray) -> np.ndarray:
         """Where these images of the reference stand in the task's own split."""
-        return self.fitted.space.bench.examples.main_test.rows[self.rows[list(places)]]
+        return self._main.rows[self.rows[list(places)]]
 
     def class_of(self, place: int) -> str:
-        bench = self.fitted.space.bench
-        return bench.splits.classes[int(bench.examples.main_test.labels[self.rows[place]])]
+        return self.fitted.experiment.splits.classes[int(self._main.labels[self.rows[place]])]
 
     @torch.no_grad()
     def score(self, pixels: Tensor) -> np.ndarray:
@@ -75,8 +74,12 @@ class Viewer:
     def receptive_field(self, image: Tensor, column: int) -> np.ndarray:
         return receptive_field(lambda batch: self.score(batch)[:, column], image)
 
+    @property
+    def _main(self) -> Rows:
+        return self.fitted.experiment.selection.test.main
+
     def _read(self, maps: Tensor) -> Tensor:
-        scores = self.fitted.model.readout(maps)
+        scores = self.fitted.readout(maps)
         if not self.channels:
             return scores
         return torch.cat([scores, activation(maps[:, list(self.channels)])], 1)

@@ -1,5 +1,6 @@
 """A trained network in one safetensors file, with its concept names and its site."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -15,8 +16,8 @@ from cwbench.plugins.code import names_code
 from cwbench.plugins.registry import METHODS
 from cwbench.plugins.settings import configure
 from cwbench.records import Record
+from cwbench.runner.experiment import Experiment
 from cwbench.runner.network import Normalise, joined
-from cwbench.runner.workbench import Workbench
 from cwbench.support.errors import UserError
 from cwbench.support.files import atomic
 
@@ -48,23 +49,25 @@ class TrainedModel(ConceptModel):
         self.image_size = description.image_size
 
 
-def save_checkpoint(path: Path, bench: Workbench, model: ConceptModel, record: Record) -> None:
-    front, _ = bench.halves
+def save_checkpoint(
+    path: Path, experiment: Experiment, model: ConceptModel, record: Record
+) -> None:
+    cut, prefix = experiment.networks.cut, experiment.networks.prefix.layers
     description = Description(
         version=1,
         backbone=record.setup.backbone,
-        layer=bench.layer,
-        layout=bench.layout,
-        classes=list(bench.splits.classes),
-        image_size=bench.image_size,
-        mean=list(bench.backbone.mean),
-        std=list(bench.backbone.std),
-        split=not isinstance(front, nn.Identity),
+        layer=cut.layer,
+        layout=experiment.training.layout,
+        classes=list(experiment.splits.classes),
+        image_size=cut.image_size,
+        mean=list(cut.backbone.mean),
+        std=list(cut.backbone.std),
+        split=not isinstance(prefix, nn.Identity),
         method=record.origin or record.method,
         settings=record.settings,
     )
     # Both halves keep the backbone's module paths, so the keys do not depend on the cut.
-    state = front.state_dict(prefix="net.") | model.state_dict()
+    state = prefix.state_dict(prefix="net.") | model.state_dict()
     tensors = {key: tensor.cpu().contiguous().clone() for key, tensor in state.items()}
     with atomic(path) as scratch:
         save_file(tensors, scratch, {"cwbench": description.model_dump_json()})
@@ -100,12 +103,15 @@ def load(
         raise UserError(f"{plugin.name} is a post-hoc method, and has no checkpoints.")
 
     example = torch.rand(2, 3, about.image_size, about.image_size, generator=torch.Generator())
-    front, back = split(net, about.layer, example) if about.split else (nn.Identity(), net)
-    model = plugin.build(back, about.layer, about.layout)
+    prefix, suffix = split(net, about.layer, example) if about.split else (nn.Identity(), net)
+    with torch.no_grad():
+        # The release that wrote the file may have cut elsewhere.
+        layout = replace(about.layout, input_shape=tuple(prefix(example).shape[1:]))
+    model = plugin.build(suffix, about.layer, layout)
     try:
-        front.load_state_dict({key: state.pop(f"net.{key}") for key in front.state_dict()})
+        prefix.load_state_dict({key: state.pop(f"net.{key}") for key in prefix.state_dict()})
         model.load_state_dict(state)
     except (KeyError, RuntimeError) as error:
         raise UserError(f"{path} does not fit this backbone and method: {error}") from None
-    front = nn.Sequential(Normalise(about.mean, about.std), front)
-    return TrainedModel(joined(front, model), about).eval()
+    prefix = nn.Sequential(Normalise(about.mean, about.std), prefix)
+    return TrainedModel(joined(prefix, model), about).eval()

@@ -31,9 +31,9 @@ class Outcome:
 
 def execute(plan: Plan) -> Iterator[Outcome]:
     """A method that fails does not stop the others."""
-    devices.prepare(plan.bench.device)
-    fitter = Fitter(plan.bench)
-    for job in plan.jobs(plan.bench.pretrained_digest):
+    devices.prepare(plan.experiment.device)
+    fitter = Fitter(plan.experiment)
+    for job in plan.jobs():
         if devices.from_first(job.finished):
             _make_current(job.record, plan.request.results)
             yield Outcome(job.name, job.record, reused=True)
@@ -60,7 +60,8 @@ def _make_current(record: Record, results: Path) -> None:
 
 
 def _run(job: Job, plan: Plan, fitter: Fitter) -> Outcome:
-    started, bench, record = time.monotonic(), plan.bench, job.record
+    started, experiment, record = time.monotonic(), plan.experiment, job.record
+    train, test = experiment.selection.train, experiment.selection.test
     fitted = fitter.fit(job.method, record.seed)
     scores, failed = measure(fitted, list(job.metrics.values()))
     for source, metric in job.metrics.items():
@@ -68,24 +69,25 @@ def _run(job: Job, plan: Plan, fitter: Fitter) -> Outcome:
         if metric.name not in failed:
             record.hashes.metrics[metric.name] = source
     record.metrics |= scores
-    record.oracle = fitted.oracle
+    record.oracle, record.facts = fitted.oracle, fitted.facts
+    record.family = "post-hoc" if record.facts.network == "frozen" else "intrinsic"
     record.counts = {
-        "main_train": len(bench.examples.main_train.rows),
-        "main_test": len(bench.examples.main_test.rows),
-        "concept_train": len(bench.examples.concept_train.rows),
-        "concept_test": len(bench.examples.concept_test.rows),
-        "skipped_files": len(bench.splits.skipped),
-        **fitted.space.counts,
+        "main_train": len(train.main),
+        "main_test": len(test.main),
+        "concept_train": len(train.concepts),
+        "concept_test": len(test.concepts),
+        "skipped_files": len(experiment.splits.skipped),
+        **fitted.outputs.network.counts,
     }
-    record.notes = list(bench.splits.notes)
+    record.notes = list(experiment.splits.notes)
     record.versions = {"python": platform.python_version()} | {n: version(n) for n in _LIBRARIES}
-    record.hardware = devices.describe(bench.device)
+    record.hardware = devices.describe(experiment.device)
     record.seconds = round((record.seconds or 0) + time.monotonic() - started, 1)
     record.peak_memory_mb = _peak_memory_mb()
     record.finished = datetime.now(UTC)
     if devices.rank() == 0:
         if job.checkpoint is not None:
-            save_checkpoint(job.checkpoint, bench, fitted.model, record)
+            save_checkpoint(job.checkpoint, experiment, fitted.outputs.network.model, record)
         write_record(record, plan.request.results)
     error = RuntimeError(f"These metrics failed: {', '.join(failed)}.") if failed else None
     return Outcome(job.name, record, error=error)

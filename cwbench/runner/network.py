@@ -1,12 +1,20 @@
-"""The whole network, from pixels to logits and concept scores."""
+"""The backbone cut in two: a frozen prefix, whose outputs are cached, and a trainable suffix."""
 
 from collections import OrderedDict
 from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor, nn
 
-from cwbench.api import ConceptModel
+from cwbench.api import ConceptModel, Images
+from cwbench.backbones import Backbone, split
+from cwbench.backbones.digests import tensors_digest
+from cwbench.data.streams import Stream
+from cwbench.records import RECIPE
+from cwbench.support.errors import UserError
+from cwbench.support.files import digest
 
 
 class Normalise(nn.Module):
@@ -24,8 +32,97 @@ class Normalise(nn.Module):
         return pixels.float() if pixels.is_floating_point() else (pixels - self.mean) / self.std
 
 
-def joined(front: nn.Module, model: ConceptModel) -> ConceptModel:
-    net = nn.Sequential(OrderedDict(front=front, back=model.net))
+@dataclass(frozen=True)
+class ImageReader:
+    """Turns images into streams of pixels, as the network is to see them."""
+
+    size: int
+    crop_ratio: float
+    device: torch.device
+    batch_size: int
+
+    def __call__(self, *parts: Images) -> Stream:
+        cropped = [part.cropped(self.crop_ratio) for part in parts]
+        return Stream.of(cropped, self.size, self.device, self.batch_size)
+
+
+@dataclass(frozen=True)
+class Cut:
+    """Where a backbone is cut. Nothing here changes the backbone, or takes long."""
+
+    backbone: Backbone
+    layer: str
+    image_size: int
+    freezes_prefix: bool
+
+    def example(self) -> Tensor:
+        """Two random inputs of the whole network."""
+        size = self.image_size
+        return torch.randn(2, 3, size, size, generator=torch.Generator().manual_seed(0))
+
+    def halves(self, net: nn.Module) -> tuple[nn.Module, nn.Module]:
+        """The prefix and suffix of the backbone, or of a copy. They share `net`'s modules."""
+        if not self.freezes_prefix:
+            return nn.Identity(), net
+        return split(net, self.layer, self.example().to(next(net.parameters()).device))
+
+    @cached_property
+    def backbone_halves(self) -> tuple[nn.Module, nn.Module]:
+        return self.halves(self.backbone.net)
+
+    @cached_property
+    def suffix_input_shape(self) -> tuple[int, ...]:
+        try:
+            with torch.no_grad():
+                self.backbone.net(self.example())
+                return tuple(self.backbone_halves[0](self.example()).shape[1:])
+        except (RuntimeError, AssertionError) as error:
+            cause = str(error).partition("\n")[0]
+            raise UserError(
+                f"{self.backbone.name} cannot take {self.image_size} px images: {cause}"
+            ) from error
+
+
+@dataclass(frozen=True)
+class FrozenPrefix:
+    """From pixels to the suffix's inputs."""
+
+    cut: Cut
+    layers: nn.Module
+    device: torch.device
+    fills_cache: bool = True
+
+    @cached_property
+    def module(self) -> nn.Module:
+        normalise = Normalise(self.cut.backbone.mean, self.cut.backbone.std).to(self.device)
+        return nn.Sequential(normalise, self.layers).eval()
+
+    @cached_property
+    def key(self) -> str:
+        cut, weights = self.cut, tensors_digest(self.layers.state_dict())
+        return digest(
+            RECIPE, cut.backbone.name, cut.backbone.digest, cut.layer, cut.freezes_prefix, weights
+        )
+
+    def __call__(self, pixels: Stream) -> Stream:
+        """The outputs, computed whenever they are read."""
+        return pixels.through(self.module, self.key)
+
+    def cached(self, pixels: Stream, label: str) -> Stream:
+        """The outputs, computed once. `label` names the images in the progress bars."""
+        if (found := self(pixels).already_cached()) is not None:
+            return found
+        if not self.fills_cache:
+            return self(pixels)
+        outputs = self(pixels.cached(f"Decoding the {label}", "images"))
+        if isinstance(self.layers, nn.Identity):
+            return outputs
+        return outputs.cached(f"Running the frozen layers on the {label}")
+
+
+def joined(prefix: nn.Module, model: ConceptModel) -> ConceptModel:
+    """The whole network, from pixels to logits and concept scores."""
+    net = nn.Sequential(OrderedDict(front=prefix, back=model.net))
     return ConceptModel(net, f"back.{model.layer}", model.readout).eval()
 
 

@@ -12,15 +12,25 @@ from torch import nn
 
 from cwbench.api import ConceptMethod, IntrinsicMethod, Metric, Task
 from cwbench.backbones import from_module, load_backbone, resolve_layer
+from cwbench.backbones.architectures import SMALL_CNN
 from cwbench.data.downloads import load_splits
 from cwbench.plugins.code import source_digest
 from cwbench.plugins.registry import METHODS, METRICS, TASKS
 from cwbench.plugins.settings import configure, under
-from cwbench.records import Hashes, Record, Setup, read_record, record_path
+from cwbench.records import (
+    PROTOCOLS,
+    RECIPE,
+    SCHEMA_VERSION,
+    Hashes,
+    Record,
+    Setup,
+    read_record,
+    record_path,
+)
 from cwbench.runner.contract import checked_model
-from cwbench.runner.examples import choose_concepts, choose_examples
+from cwbench.runner.experiment import Experiment
 from cwbench.runner.request import Request
-from cwbench.runner.workbench import RECIPE, Workbench
+from cwbench.runner.selection import choose_concepts, select
 from cwbench.support import cache
 from cwbench.support.console import say, warn
 from cwbench.support.errors import UserError, unknown
@@ -53,15 +63,14 @@ class Job:
 @dataclass
 class Plan:
     request: Request
-    bench: Workbench
+    experiment: Experiment
     task: str
     setup: Setup
     methods: list[ConceptMethod]
     metrics: dict[str, Metric]
 
-    def jobs(self, pretrained: str) -> list[Job]:
-        """The run ids depend on `pretrained`, the bench's digest of the network it pretrains."""
-        return [_job(method, self, pretrained) for method in self.methods]
+    def jobs(self) -> list[Job]:
+        return [_job(method, self) for method in self.methods]
 
 
 def plan(
@@ -86,14 +95,21 @@ def plan(
     _tell(tuple(splits.notes), tuple(splits.skipped))
     concepts = choose_concepts(request.concepts, splits, task.concept_groups)
     given = under("train", request.settings)
+    protocol = PROTOCOLS[request.protocol]
     # The user's epochs must win over a task's default number of steps.
-    defaults = {**splits.budget, **({"steps": None} if "epochs" in given else {})}
+    defaults = {
+        **splits.budget,
+        **protocol.budget,
+        **({"steps": None} if "epochs" in given else {}),
+    }
     budget = configure(Budget, defaults | given)
-    examples = choose_examples(splits, concepts, budget.examples, request.validation)
+    selection = select(splits, concepts, budget.examples, request.validation)
 
     if net is None:
         name = request.backbone or task.backbone
         weights = request.weights or splits.weights.get(name.lower())
+        if "pretraining" in given and name == SMALL_CNN:
+            weights = request.weights  # The user wants it pretrained anew.
         backbone = load_backbone(name, weights, len(splits.classes))
     else:
         backbone = from_module(net, len(splits.classes), splits.image_size)
@@ -101,35 +117,28 @@ def plan(
         task.layer if request.backbone in (None, task.backbone) and net is None else None
     )
     layer, number = resolve_layer(backbone, request.layer or default_layer)
-    budget = budget.for_images(len(examples.main_train.rows))
-    balanced = "balanced_accuracy" in task.main_metrics
-    bench = Workbench(
-        splits,
-        examples,
-        backbone,
-        layer,
-        budget,
-        request.protocol,
-        balanced,
-        device,
-        request.batch_size,
+    experiment = Experiment.of(
+        task, splits, selection, backbone, layer, budget, protocol, device, request.batch_size
     )
-    if len(concepts) > bench.channels:
+    networks = experiment.networks
+    channels, _ = experiment.training.layout.at(networks.cut.backbone_halves[1], layer)
+    if len(concepts) > channels:
         raise UserError(
             f"There are more concepts ({len(concepts)}) than {layer} has channels "
-            f"({bench.channels}). Choose fewer, or a wider layer."
+            f"({channels}). Choose fewer, or a wider layer."
         )
 
     setup = Setup(
         data=splits.label,
         split="validation" if request.validation else "test",
-        image_size=bench.image_size,
+        image_size=networks.reader.size,
+        crop_ratio=networks.reader.crop_ratio,
         backbone=Path(backbone.name).name,
         weights=backbone.weights,
         layer=layer,
         layer_number=number,
         concepts=concepts,
-        budget=budget.model_dump(
+        budget=networks.budget.model_dump(
             exclude={"epochs", "pretraining"} if backbone.pretrained else {"epochs"}
         ),
         task_settings=task.model_dump(mode="json"),
@@ -137,14 +146,14 @@ def plan(
     fitting = []
     for method in methods:
         try:
-            _check_fit(method, bench)
+            _check_fit(method, experiment)
         except UserError as error:
             if type(method) in named:
                 raise
             warn(f"{error} It is left out.")
         else:
             fitting.append(method)
-    return Plan(request, bench, task.name, setup, fitting, metrics)
+    return Plan(request, experiment, task.name, setup, fitting, metrics)
 
 
 @functools.lru_cache(maxsize=1)
@@ -183,7 +192,7 @@ def _configured(classes: Sequence[type[ConceptMethod]], request: Request) -> lis
 
 
 def _defaults(method: type[ConceptMethod], request: Request) -> dict[str, Any]:
-    return dict(method.paper_settings) if request.protocol == "paper" else {}
+    return dict(method.paper_settings) if PROTOCOLS[request.protocol].paper_settings else {}
 
 
 def _metrics(asked: Sequence[str], task: Task) -> dict[str, Metric]:
@@ -192,10 +201,15 @@ def _metrics(asked: Sequence[str], task: Task) -> dict[str, Metric]:
     return {source_digest(metric): metric() for metric in dict.fromkeys(chosen)}
 
 
-def _check_fit(method: ConceptMethod, bench: Workbench) -> None:
+def _check_fit(method: ConceptMethod, experiment: Experiment) -> None:
+    training, cut = experiment.training, experiment.networks.cut
+    if "classes" in method.requires and training.rows.concept_classes is None:
+        raise UserError(f"{method.name} needs concept examples that have classes.")
+    if "pairs" in method.requires:
+        raise UserError(f"{method.name} needs pairs of images, which only --task planted has.")
     if isinstance(method, IntrinsicMethod):
         try:
-            model = method.build(copy.deepcopy(bench.halves[1]), bench.layer, bench.layout)
+            model = method.build(copy.deepcopy(cut.backbone_halves[1]), cut.layer, training.layout)
         except ValueError as error:
             raise UserError(f"{method.name} cannot go at this layer: {error}") from error
         except Exception:
@@ -203,33 +217,31 @@ def _check_fit(method: ConceptMethod, bench: Workbench) -> None:
         checked_model(method, model)
 
 
-def _job(method: ConceptMethod, plan: Plan, pretrained: str) -> Job:
-    request, bench, task, setup = plan.request, plan.bench, plan.task, plan.setup
+def _job(method: ConceptMethod, plan: Plan) -> Job:
+    request, experiment, task, setup = plan.request, plan.experiment, plan.task, plan.setup
     kind, settings = type(method), method.model_dump(mode="json")
     defaults = {key: field.default for key, field in kind.model_fields.items()}
     defaults |= _defaults(kind, request)
     hashes = Hashes(
-        data=bench.examples.digest,
-        weights=bench.weights_digest,
-        pretrained=pretrained,
+        data=experiment.selection.digest,
+        weights=experiment.networks.weights_digest,
         method=source_digest(kind),
     )
     record = Record(
-        schema_version=1,
+        schema_version=SCHEMA_VERSION,
+        recipe=RECIPE,
         task=task,
         method=method.name,
         protocol=request.protocol,
         seed=request.seed,
         metrics={},
         origin=METHODS.origin(kind),
-        family="intrinsic" if isinstance(method, IntrinsicMethod) else "post-hoc",
         settings=settings,
         changed_settings=[key for key in settings if getattr(method, key) != defaults[key]],
         setup=setup,
         hashes=hashes,
     )
     record.run_id = digest(
-        RECIPE,
         record.conditions(),
         setup.concepts,
         request.seed,

@@ -1,36 +1,35 @@
 """A finished run, rebuilt from its record."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NoReturn
 
 from huggingface_hub import try_to_load_from_cache
 from huggingface_hub.errors import HFValidationError
-from torch import nn
 
 from cwbench.api import ConceptMethod, ConceptModel, IntrinsicMethod, Splits, Task
+from cwbench.api.readout import as_readout
 from cwbench.backbones import Backbone, load_backbone
 from cwbench.backbones.architectures import RANDOM, family
 from cwbench.backbones.loading import OWN
 from cwbench.backbones.weights import PLACES365
-from cwbench.data.streams import Stream
 from cwbench.plugins.code import names_code, source_digest
 from cwbench.plugins.registry import METHODS, TASKS
 from cwbench.plugins.settings import configure
-from cwbench.records import Record
+from cwbench.records import RECIPE, Record
 from cwbench.runner import checkpoint as checkpoints
-from cwbench.runner.examples import choose_concepts, choose_examples
-from cwbench.runner.fitting import Fitted, Fitter
-from cwbench.runner.space import Space
-from cwbench.runner.training_data import ConceptData
-from cwbench.runner.workbench import Workbench
+from cwbench.runner.experiment import Experiment
+from cwbench.runner.fitted import Fitted
+from cwbench.runner.fitting import Fitter
+from cwbench.runner.network import FrozenPrefix
+from cwbench.runner.selection import choose_concepts, select
+from cwbench.runner.site_outputs import SiteOutputs
+from cwbench.runner.trained_networks import Trained
+from cwbench.runner.training_data import MethodData
 from cwbench.support.errors import UserError
 from cwbench.support.files import digest
 from cwbench.support.folders import cache_folder, data_folder
 from cwbench.training import devices
 from cwbench.training.budget import Budget
-from cwbench.training.trainer import BudgetTrainer
 
 _BATCH_SIZE = 32
 
@@ -64,19 +63,26 @@ def reopen(
     method_name = _named(given.method, record.origin or record.method, "--method")
     backbone_name = _named(given.backbone, record.setup.backbone, "--backbone")
     kind = METHODS.load(method_name)
-    _require_same("hashes.method", record.hashes.method, source_digest(kind), "the method's source")
-    method = configure(kind, record.settings)
-    saved = checkpoint if isinstance(method, IntrinsicMethod) else None
+    saved = checkpoint if issubclass(kind, IntrinsicMethod) else None
     saved = saved if saved and saved.is_file() else None
+    if record.recipe != RECIPE and saved is None:
+        raise UserError(
+            f"The run was made with recipe {record.recipe} and has no checkpoint. This cwbench "
+            f"trains with recipe {RECIPE}, and would rebuild another network. Run it again."
+        )
+    # A built-in method goes on loading its checkpoints, however its source changes.
+    if saved is None or record.origin:
+        what = "the method's source"
+        _require_same("hashes.method", record.hashes.method, source_digest(kind), what)
+    method = configure(kind, record.settings)
 
-    bench = _workbench(record, data, backbone_name, given, trains=given.train and not saved)
-    devices.prepare(bench.device)
+    experiment = _experiment(record, data, backbone_name, given)
+    experiment.networks.may_train = given.train and not saved
+    devices.prepare(experiment.device)
     if saved is None:
-        what = "the network, whose pretraining differs between machines"
-        _require_same("hashes.pretrained", record.hashes.pretrained, bench.pretrained_digest, what)
-        return Fitter(bench).fit(method, record.seed)
+        return Fitter(experiment).fit(method, record.seed)
     loaded = checkpoints.load(saved, backbone=backbone_name, method=method_name)
-    return _restored(record, bench, method, loaded)
+    return _restored(record, experiment, method, loaded)
 
 
 def _named(given: str | None, recorded: str, option: str) -> str:
@@ -96,33 +102,24 @@ def _require_same(field: str, recorded: object, found: object, what: str) -> Non
         )
 
 
-def _workbench(
-    record: Record, data: Path | None, backbone_name: str, given: Given, trains: bool
-) -> Workbench:
+def _experiment(record: Record, data: Path | None, backbone_name: str, given: Given) -> Experiment:
     setup, device = record.setup, devices.resolve_device(given.device)
     task = _task(record, given.task)
     splits = _splits(task, data)
     budget = configure(Budget, {**splits.budget, **setup.budget})
     concepts = choose_concepts(setup.concepts, splits, {})
-    examples = choose_examples(splits, concepts, budget.examples, setup.split == "validation")
-    _require_same("hashes.data", record.hashes.data, examples.digest, "the data")
-    backbone = _backbone(backbone_name, setup.weights, given.weights, len(splits.classes))
-    balanced = "balanced_accuracy" in task.main_metrics
-    bench = (Workbench if trains else _Untraining)(
-        splits,
-        examples,
-        backbone,
-        setup.layer,
-        budget.for_images(len(examples.main_train.rows)),
-        record.protocol,
-        balanced,
-        device,
-        _BATCH_SIZE,
-    )
-    _require_same("hashes.weights", record.hashes.weights, bench.weights_digest, "the weights")
+    selection = select(splits, concepts, budget.examples, setup.split == "validation")
+    _require_same("hashes.data", record.hashes.data, selection.digest, "the data")
+    backbone = _backbone(backbone_name, setup.weights, given.weights, splits)
     if setup.layer not in dict(backbone.net.named_modules(remove_duplicate=False)):
         raise UserError(f"{backbone.name} has no module {setup.layer}. Is the record damaged?")
-    return bench
+    protocol = replace(record.rules, crop_ratio=setup.crop_ratio)
+    experiment = Experiment.of(
+        task, splits, selection, backbone, setup.layer, budget, protocol, device, _BATCH_SIZE
+    )
+    found = experiment.networks.weights_digest
+    _require_same("hashes.weights", record.hashes.weights, found, "the weights")
+    return experiment
 
 
 def _task(record: Record, given: str | None) -> Task:
@@ -146,13 +143,18 @@ def _splits(task: Task, data: Path | None) -> Splits:
         raise UserError(f"{error}\nPoint --data at the data of the run.") from None
 
 
-def _backbone(name: str, recorded: str, given: str | None, classes: int) -> Backbone:
+def _backbone(name: str, recorded: str, given: str | None, splits: Splits) -> Backbone:
+    shipped = splits.weights.get(name.lower(), "")
+    if given is None and Path(shipped).name == recorded and Path(shipped).is_file():
+        given = shipped
     if given is None and not _at_hand(recorded, name):
         raise UserError(
             f"The run's weights, {recorded}, were not found on this machine. "
             "Name them with --weights, which also fetches published ones."
         )
-    return load_backbone(name, given or (None if recorded == OWN else recorded), classes)
+    return load_backbone(
+        name, given or (None if recorded == OWN else recorded), len(splits.classes)
+    )
 
 
 def _at_hand(weights: str, backbone: str) -> bool:
@@ -168,40 +170,15 @@ def _at_hand(weights: str, backbone: str) -> bool:
 
 
 def _restored(
-    record: Record, bench: Workbench, method: ConceptMethod, loaded: checkpoints.TrainedModel
+    record: Record, experiment: Experiment, method: ConceptMethod, loaded: checkpoints.TrainedModel
 ) -> Fitted:
     for field, found in (("layer", loaded.site), ("concepts", loaded.concepts)):
         _require_same(f"setup.{field}", getattr(record.setup, field), found, "the checkpoint")
-    front, back = loaded.to(bench.device).net.children()
-    bench.front, bench.pretrained_digest = front, record.hashes.pretrained
-    model = ConceptModel(back, loaded.layer.removeprefix("back."), loaded.readout).eval()
-    space = Space(bench, model, digest(bench.key, record.run_id), record.counts, shared=False)
-    return Fitted(Fitter(bench), method, ConceptData(bench, record.seed), space, model.readout)
-
-
-def _refuse_training(*_: object) -> NoReturn:
-    raise UserError(
-        "The run's trained network is neither beside its record nor in the cache. "
-        "Add --train to train it again, which takes about as long as the run did."
-    )
-
-
-class _Untraining(Workbench):
-    """Takes what the cache has. It trains nothing, and reads only the images that are asked for."""
-
-    def trained(
-        self,
-        identity: object,
-        seed: int,
-        label: str,
-        build: Callable[[nn.Module], ConceptModel],
-        adapt: Callable[[nn.Module, BudgetTrainer], ConceptModel],
-    ) -> tuple[ConceptModel, str, dict[str, int]]:
-        return super().trained(identity, seed, label, build, _refuse_training)
-
-    def _once(self, what: str, module: nn.Module, fit: Callable[[], None]) -> None:
-        super()._once(what, module, _refuse_training)
-
-    def _cached(self, label: str, pixels: Stream) -> Stream:
-        inputs = self.fronted(pixels)
-        return inputs if (found := inputs.already_cached()) is None else found
+    networks = experiment.networks
+    (_, prefix), suffix = loaded.to(experiment.device).net.children()  # type: ignore[misc]
+    networks.prefix = FrozenPrefix(networks.cut, prefix, experiment.device, fills_cache=False)
+    model = ConceptModel(suffix, loaded.layer.removeprefix("back."), loaded.readout).eval()
+    trained = Trained(model, digest(networks.prefix.key, record.run_id), record.counts)
+    outputs = SiteOutputs(experiment, trained, shared=False)
+    data = MethodData(experiment.training, record.seed)
+    return Fitted(Fitter(experiment), method, data, outputs, as_readout(model.readout), {})

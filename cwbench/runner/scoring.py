@@ -7,38 +7,34 @@ import numpy as np
 import torch
 
 from cwbench.api import Evidence, Measurement, Metric
-from cwbench.records import PROTOCOLS, Protocol, Score, pack
+from cwbench.records import Protocol, Score, pack
 from cwbench.records.statistics import interval, resample
-from cwbench.runner.fitting import Fitted
+from cwbench.runner.fitted import Fitted
 from cwbench.support.console import say, warn
 from cwbench.training.devices import seed_everything
 
 
 def gather_evidence(fitted: Fitted) -> Evidence:
-    bench = fitted.space.bench
-    test, main = bench.examples.concept_test, bench.examples.main_test
+    experiment = fitted.experiment
+    test, main = experiment.selection.test.concepts, experiment.selection.test.main
     scores, vectors = fitted.test()
-    classes = None
-    if test.images.digest() == main.images.digest():
-        task_split = (
-            bench.splits.main_train if bench.examples.validation else bench.splits.main_test
-        )
-        classes = task_split.labels[test.rows].numpy()
+    classes = experiment.selection.test.concept_classes
     arrays = {
         "scores": scores,
         "labels": test.labels.numpy(),
         "known": test.known.numpy(),
         "groups": test.groups,
-        "weights": resample(test.groups, PROTOCOLS[bench.protocol]),
+        "weights": resample(test.groups, experiment.protocol),
         "vectors": vectors,
         "targets": main.labels.numpy(),
-        "main_weights": resample(main.groups, PROTOCOLS[bench.protocol]),
-        **fitted.space.main_test,
+        "main_weights": resample(main.groups, experiment.protocol),
+        **fitted.outputs.main_test,
     }
     return Evidence(
-        concepts=bench.examples.concepts,
-        classes=bench.splits.classes,
-        example_classes=classes,
+        concepts=experiment.selection.concepts,
+        classes=experiment.splits.classes,
+        example_classes=None if classes is None else _read_only(classes.numpy()),
+        own_space=fitted.own_space(),
         lab=fitted,
         **{name: _read_only(array) for name, array in arrays.items()},
     )
@@ -54,17 +50,16 @@ def measure(fitted: Fitted, metrics: Sequence[Metric]) -> tuple[dict[str, Score]
         seed_everything(fitted.data.seed)
         try:
             if (found := metric.measure(evidence)) is not None:
-                protocol = PROTOCOLS[fitted.space.bench.protocol]
-                scores[metric.name] = _score(metric, found, evidence.concepts, protocol)
+                protocol = fitted.experiment.protocol
+                scores[metric.name] = _score(metric, found, evidence, protocol)
         except Exception as error:
             warn(f"The metric {metric.name} failed on {fitted.method.name}: {error!r}")
             failed.append(metric.name)
     return scores, failed
 
 
-def _score(
-    metric: Metric, found: Measurement, concepts: Sequence[str], protocol: Protocol
-) -> Score:
+def _score(metric: Metric, found: Measurement, run: Evidence, protocol: Protocol) -> Score:
+    concepts = run.concepts
     score = Score(
         value=found.value,
         direction=metric.direction,
@@ -75,12 +70,22 @@ def _score(
         else dict(zip(concepts, found.per_concept, strict=True)),
     )
     if found.replicates is not None:
-        score.low, score.high = interval(found.value, found.replicates, protocol, metric.bounded)
+        score.low, score.high = interval(
+            found.value, found.replicates, protocol, metric.bounded, groups=_rarest(metric, run)
+        )
         score.replicates = pack(found.replicates)
     if found.concept_replicates is not None:
         columns = map(pack, found.concept_replicates.T)
         score.concept_replicates = dict(zip(concepts, columns, strict=True))
     return score
+
+
+def _rarest(metric: Metric, run: Evidence) -> int:
+    """The photographs in the smallest group that a score rests on. They bound a perfect score."""
+    if metric.scope == "model":
+        return int(np.unique(run.targets, return_counts=True)[1].min())
+    sides = np.hstack([run.labels, run.known & ~run.labels])
+    return min(len(np.unique(run.groups[side])) for side in sides.T)
 
 
 def _plain(details: Mapping[str, Any]) -> dict[str, Any]:

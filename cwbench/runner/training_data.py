@@ -1,105 +1,175 @@
-"""What methods are given to learn from. No test example passes through here."""
+"""What methods are given to learn from. No test example can be reached from here."""
 
 import uuid
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from cwbench.api import ConceptModel, Features, Layout
+from cwbench.api.method import MainLabels
 from cwbench.api.readout import View, viewed
 from cwbench.data.streams import Stream
-from cwbench.records import ProtocolName
-from cwbench.runner.workbench import Workbench
+from cwbench.records import Supervision
+from cwbench.runner.selection import TrainingRows
+from cwbench.runner.trained_networks import Networks
+from cwbench.support.errors import UserError
 from cwbench.training.devices import own_share
 
 
-@dataclass
-class ConceptData:
-    """The harness's `cwbench.api.TrainingData`. `limit` keeps only so many of each concept."""
+@dataclass(frozen=True)
+class TrainingSet:
+    """The training images as inputs of the suffix, shared by all methods."""
 
-    bench: Workbench
+    rows: TrainingRows
+    networks: Networks
+    layout: Layout
+
+    @cached_property
+    def pool(self) -> Stream:
+        """The concept examples, then the background."""
+        concepts, background, networks = self.rows.concepts, self.rows.background, self.networks
+        if concepts.images.digest() == background.images.digest():
+            return networks.main_images.take(np.concatenate([concepts.rows, background.rows]))
+        rows = np.concatenate([concepts.rows, len(concepts.images) + background.rows])
+        pixels = networks.reader(concepts.images, background.images).take(rows)
+        return networks.prefix.cached(pixels, "concept training images")
+
+
+class _WatchedFeatures(Features):
+    """Notes whether a method looked at the labels, or copied them."""
+
+    labels_read = False
+
+    def __getattribute__(self, name: str) -> Any:
+        if name in ("y", "__dict__", "__reduce_ex__"):
+            object.__setattr__(self, "labels_read", True)
+        return super().__getattribute__(name)
+
+
+@dataclass(frozen=True)
+class _Labelled:
+    """The first n rows of the pool, which are those that have concept labels."""
+
+    y: Tensor
+    known: Tensor
+    groups: Tensor
+    classes: Tensor | None
+
+
+@dataclass
+class MethodData:
+    """One fit's `cwbench.api.TrainingData`. `limit` keeps only so many examples of each concept."""
+
+    _training: TrainingSet
     seed: int
     limit: int | None = None
+    _seen: set[Supervision] = field(default_factory=set, init=False)
 
     @property
     def layout(self) -> Layout:
-        return self.bench.layout
+        return self._training.layout
 
-    @cached_property
-    def known(self) -> Tensor:
-        train = self.bench.examples.concept_train
-        known = train.known.clone()
-        if self.limit is not None:
-            random = np.random.default_rng(self.seed)
-            for concept, column in enumerate(train.labels.T):
-                known[random.permutation(np.flatnonzero(column))[self.limit :], concept] = False
-        return known
+    @property
+    def supervision(self) -> Supervision:
+        """The most that the method has asked for so far."""
+        return "pairs" if "pairs" in self._seen else "labels" if self._seen else "none"
 
-    @cached_property
-    def labels(self) -> Tensor:
-        return self.bench.examples.concept_train.labels & self.known
+    @property
+    def is_uniform(self) -> bool:
+        """Whether every row is a positive or a negative of every concept."""
+        return bool(self._labelled.known.all())
 
     def concept_batch(self, concept: int, step: int) -> Tensor:
+        self._seen.add("labels")
         rows = np.random.default_rng([self.seed, step, concept]).permutation(self._rows_of[concept])
-        return self.bench.training_pool[own_share(rows[: self.bench.budget.batch_size])]
+        return self._training.pool[own_share(rows[: self._batch_size])]
 
     def mixed_batch(self, step: int) -> tuple[Tensor, Tensor, Tensor]:
-        random, size = np.random.default_rng([self.seed, step]), self.bench.budget.batch_size
-        concepts = (step + np.arange(size // 2)) % len(self._rows_of)
+        self._seen.add("labels")
+        random, labelled = np.random.default_rng([self.seed, step]), self._labelled
+        concepts = (step + np.arange(self._batch_size // 2)) % len(self._rows_of)
         chosen = [random.choice(self._rows_of[concept]) for concept in concepts]
-        anything = random.integers(len(self.labels), size=size - len(chosen))
+        usable = np.flatnonzero(labelled.known.any(1))
+        anything = random.choice(usable, self._batch_size - len(chosen))
         rows = own_share(np.concatenate([chosen, anything]))
-        inputs = self.bench.training_pool[rows]
-        labels, known = (
-            t[rows].to(inputs.device, non_blocking=True) for t in (self.labels, self.known)
-        )
-        return inputs, labels, known
+        inputs = self._training.pool[rows]
+        y, known = (t[rows].to(inputs.device) for t in (labelled.y, labelled.known))
+        return inputs, y, known
 
     def main_batches(self, images: int) -> Iterator[tuple[Tensor, Tensor]]:
-        objective = self.bench.objective
+        objective = self._training.networks.objective
         rows = np.sort(np.random.default_rng(0).permutation(len(objective.labels))[:images])
-        labels = objective.labels[rows].to(self.bench.device).split(self.bench.batch_size)
-        return zip(objective.inputs.take(rows).batches(), labels, strict=True)
+        inputs = objective.inputs.take(rows)
+        labels = objective.labels[rows].to(inputs.device).split(inputs.batch_size)
+        return zip(inputs.batches(), labels, strict=True)
+
+    def main_labels(self) -> MainLabels:
+        self._seen.add("labels")
+        rows, labelled = self._training.rows, self._labelled
+        places = torch.from_numpy(rows.main.places_in(rows.concepts))
+        known = labelled.known[places] & (places >= 0)[:, None]
+        return MainLabels(rows.main.labels.clone(), labelled.y[places] & known, known)
+
+    def pairs(self, concept: int, step: int) -> tuple[Tensor, Tensor]:
+        raise UserError("This task has no pairs of images that differ in one concept.")
 
     def features(self, model: ConceptModel, view: View) -> Features:
+        self._seen.add("labels")
         with model.frozen_statistics():
             # Large features pass through the cache, where they must not meet another model's.
-            maps = self.bench.training_pool.through(model.maps, uuid.uuid4().hex)
-            return self.for_fit(maps, view, "fair")
+            return self.for_fit(self._training.pool.through(model.maps, uuid.uuid4().hex), view)
 
-    def is_uniform(self, protocol: ProtocolName) -> bool:
-        """Whether every row is a positive or a negative of every concept."""
-        return protocol == "fair" and bool(self.known.all())
-
-    def for_fit(
-        self, maps: Stream, view: View, protocol: ProtocolName, concept: int | None = None
-    ) -> Features:
-        """All the concepts, or only one, from the `maps` of the training pool."""
-        labels, known = self.labels, self.known
-        groups = torch.from_numpy(self.bench.examples.concept_train.groups).long()
-        background = np.arange(len(labels), len(maps))
-        if protocol == "paper":
-            # The only negatives are main images: half of the background moves into x.
-            moved, background = np.array_split(background, 2)
-            scenes = torch.zeros(len(moved), labels.shape[1], dtype=torch.bool)
-            labels, known = torch.cat([labels, scenes]), torch.cat([labels, ~scenes])
-            groups = torch.cat([groups, groups.max() + 1 + torch.arange(len(moved))])
-        columns = list(range(labels.shape[1])) if concept is None else [concept]
-        rows = np.flatnonzero(known[:, columns].any(1))
+    def for_fit(self, maps: Stream, view: View, concept: int | None = None) -> _WatchedFeatures:
+        """All the concepts, or only one, from the `maps` of the pool."""
+        labelled = self._labelled
+        columns = list(range(labelled.y.shape[1])) if concept is None else [concept]
+        rows = np.flatnonzero(labelled.known[:, columns].any(1))
+        background = np.arange(len(labelled.y), len(maps))
         if view == "pooled":
             maps = maps.through(partial(viewed, view=view), view).cached("Pooling the maps")
         x, rest = (maps.take(part).tensor("Reading the maps") for part in (rows, background))
         if view == "flat":
             x, rest = x.flatten(1), rest.flatten(1)
-        names = tuple(self.layout.concepts[column] for column in columns)
-        return Features(
-            x, labels[rows][:, columns], rest, groups[rows], known[rows][:, columns], names
+        return _WatchedFeatures(
+            x,
+            labelled.y[rows][:, columns],
+            rest,
+            labelled.groups[rows],
+            labelled.known[rows][:, columns],
+            tuple(self.layout.concepts[column] for column in columns),
+            None if labelled.classes is None else labelled.classes[rows],
+        )
+
+    @property
+    def _batch_size(self) -> int:
+        return self._training.networks.budget.batch_size
+
+    @cached_property
+    def _labelled(self) -> _Labelled:
+        rows = self._training.rows
+        known = rows.concepts.known.clone()
+        if self.limit is not None:
+            random = np.random.default_rng(self.seed)
+            for concept, column in enumerate(rows.concepts.labels.T):
+                known[random.permutation(np.flatnonzero(column))[self.limit :], concept] = False
+        y, groups = rows.concepts.labels & known, torch.from_numpy(rows.concepts.groups).long()
+        if not self._training.networks.protocol.main_negatives:
+            return _Labelled(y, known, groups, rows.concept_classes)
+        # Half of the background serves as the only negatives, except of what it is known to show.
+        shown = rows.background.labels[: (len(rows.background) + 1) // 2]
+        main_classes = rows.main.labels[rows.background.places_in(rows.main)[: len(shown)]]
+        return _Labelled(
+            torch.cat([y, torch.zeros_like(shown)]),
+            torch.cat([y, ~shown]),
+            torch.cat([groups, groups.max() + 1 + torch.arange(len(shown))]),
+            None if (own := rows.concept_classes) is None else torch.cat([own, main_classes]),
         )
 
     @cached_property
     def _rows_of(self) -> list[np.ndarray]:
-        return [np.flatnonzero(column) for column in self.labels.T]
+        return [np.flatnonzero(column) for column in self._labelled.y.T]

@@ -13,7 +13,9 @@ import torch
 
 from cwbench.api import IntrinsicMethod
 from cwbench.records import ProtocolName
-from cwbench.runner.fitting import Fitted, Fitter
+from cwbench.runner import contract
+from cwbench.runner.fitted import Fitted
+from cwbench.runner.fitting import Fitter
 from cwbench.runner.planning import plan
 from cwbench.runner.request import Request
 from cwbench.support.errors import UserError
@@ -34,7 +36,7 @@ def trial(method: str, settings: Mapping[str, str]) -> Iterator[str]:
             results=Path(tempfile.gettempdir()),
         )
         planned = plan(request)
-        return Fitter(planned.bench).fit(planned.methods[0], seed=0)
+        return Fitter(planned.experiment).fit(planned.methods[0], seed=0)
 
     with _scratch_cache(method):
         first = fit()
@@ -50,6 +52,7 @@ def trial(method: str, settings: Mapping[str, str]) -> Iterator[str]:
                 "statistics in fit, not in the readout."
             )
         yield "scores each image on its own"
+        yield _editing(method, first)
         if isinstance(first.method, IntrinsicMethod):
             _require_same(
                 method, scores, fit(), "after a reload. Keep all state in the model's modules"
@@ -62,6 +65,18 @@ def trial(method: str, settings: Mapping[str, str]) -> Iterator[str]:
         advice = "for the same seed. Draw from torch, numpy.random or random, which are seeded"
         _require_same(method, scores, fit(), advice)
         yield "is deterministic"
+
+
+def _editing(method: str, fitted: Fitted) -> str:
+    """A fault in an edit that the method declared is an error. The default may not apply."""
+    if not fitted.axes_per_concept:
+        return "reads only: it has no edit, and its scores have no gradient to edit along"
+    fault = contract.edit_fault(fitted.readout, fitted.data.layout.concepts, fitted.trial_maps)
+    if fault and contract.declares_edit(fitted.readout):
+        raise UserError(f"{method}: {fault}.")
+    if fault:
+        return f"reads, but along the gradient {fault}: override Readout.edit"
+    return "moves each concept's own score when it edits"
 
 
 def _require_same(method: str, scores: np.ndarray, again: Fitted, otherwise: str) -> None:

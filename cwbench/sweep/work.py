@@ -21,10 +21,9 @@ class Result:
 def survey(request: Request) -> dict[str, bool]:
     """Whether each method's run is finished. A mistake in the request raises `UserError`."""
     try:
-        # The GPUs are the workers'. Runs on a network that a GPU pretrained look unfinished from
-        # here, and the workers then reuse them.
+        # The GPUs are the workers'.
         plan = planning.plan(request.model_copy(update={"device": "cpu"}))
-        return {job.name: job.finished for job in plan.jobs(plan.bench.peek_pretrained_digest())}
+        return {job.name: job.finished for job in plan.jobs()}
     except UserError as error:
         raise UserError(f"{error} (In the job: {describe(request)}.)") from None
 

@@ -15,7 +15,7 @@ _MOST_IMAGES = 50_000
 _STRENGTHS = np.logspace(-3.5, 0.5, 9)
 
 
-def fit_head(net: nn.Module, head: nn.Linear, objective: Objective) -> None:
+def fit_linear(net: nn.Module, head: nn.Linear, objective: Objective) -> None:
     """Multinomial logistic regression on `head`'s inputs, regularised as a held-out fifth says."""
     random = np.random.default_rng(0)
     rows = np.sort(random.permutation(len(objective.labels))[:_MOST_IMAGES])

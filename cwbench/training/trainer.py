@@ -21,7 +21,7 @@ from cwbench.training.devices import from_first, own_share, seed_everything, wor
 from cwbench.training.states import claim
 
 CHECKPOINT_SECONDS = 60.0
-_SETTLING_BATCHES = 16
+_STATISTICS_BATCHES = 16
 _MOMENTUM, _WEIGHT_DECAY, _WARM_UP_SHARE = 0.9, 1e-4, 0.05
 
 
@@ -34,15 +34,21 @@ class Objective:
     class_weights: Tensor | None = None
 
 
+MainLoss = Callable[[Tensor, Tensor, Tensor], Tensor]
+"""Of a batch's inputs, classes and rows."""
+
+
 class _Loss(nn.Module):
     """All of a step's loss in one forward call, as DistributedDataParallel needs."""
 
-    def __init__(self, model: nn.Module, extra: Callable[[int], Tensor] | None) -> None:
+    def __init__(
+        self, model: nn.Module, main: MainLoss, extra: Callable[[int], Tensor] | None
+    ) -> None:
         super().__init__()
-        self.model, self.extra = model, extra
+        self.model, self.main, self.extra = model, main, extra
 
-    def forward(self, inputs: Tensor, labels: Tensor, weights: Tensor | None, step: int) -> Tensor:
-        loss = nn.functional.cross_entropy(self.model(inputs).float(), labels, weights)
+    def forward(self, inputs: Tensor, labels: Tensor, rows: Tensor, step: int) -> Tensor:
+        loss = self.main(inputs, labels, rows)
         return loss if self.extra is None else loss + self.extra(step)
 
 
@@ -55,9 +61,11 @@ class BudgetTrainer:
     seed: int
     key: str
     label: str
-    unmodified: Callable[[], nn.Module] | None = None
-    """Gives the network as plain training leaves it, usually from the cache."""
+    control: Callable[[], tuple[nn.Module, dict[str, int]]] | None = None
+    """Gives the network that post-hoc methods read, and its counts, usually from the cache."""
     counts: dict[str, int] = field(default_factory=dict)
+    plain: bool = False
+    """Whether the budget went on the main objective alone, as the control's does."""
 
     @property
     def steps(self) -> int:
@@ -69,14 +77,22 @@ class BudgetTrainer:
         model: nn.Module,
         loss: Callable[[int], Tensor] | None = None,
         after_step: Callable[[int], None] | None = None,
+        *,
+        main_loss: MainLoss | None = None,
+        sampling: Tensor | None = None,
     ) -> None:
         self._spend()
+        self.plain = all(given is None for given in (loss, after_step, main_loss, sampling))
         device = self.objective.inputs.device
-        model.to(device).train()
-        total_loss = _across_processes(_Loss(model, loss), device)
-        optimiser = torch.optim.SGD(_groups(model), 0, _MOMENTUM)
         weights = self.objective.class_weights
         weights = None if weights is None else weights.to(device)
+
+        def cross_entropy(inputs: Tensor, labels: Tensor, _rows: Tensor) -> Tensor:
+            return nn.functional.cross_entropy(model(inputs).float(), labels, weights)
+
+        model.to(device).train()
+        total_loss = _across_processes(_Loss(model, main_loss or cross_entropy, loss), device)
+        optimiser = torch.optim.SGD(_groups(model), 0, _MOMENTUM)
         mixed = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
         with claim(f"{self.key}-unfinished") as slot:
             done = 0
@@ -86,13 +102,15 @@ class BudgetTrainer:
                 done = saved["step"]
                 say(f"{self.label}: resuming after step {done} of {self.steps}.")
             saved_at = time.monotonic()
-            for step, inputs, labels in track(self._batches(done), self.label, self.steps - done):
+            batches = self._batches(done, sampling)
+            for step, inputs, rows in track(batches, self.label, self.steps - done):
                 seed_everything(self.seed, step)
                 for group in optimiser.param_groups:
                     group["lr"] = group["scale"] * self._learning_rate(step)
                 optimiser.zero_grad()
+                labels = self.objective.labels[rows].to(device, non_blocking=True)
                 with torch.autocast(device.type, torch.bfloat16, enabled=mixed):
-                    value = total_loss(inputs, labels.to(device, non_blocking=True), weights, step)
+                    value = total_loss(inputs, labels, torch.from_numpy(rows), step)
                 value.backward()
                 optimiser.step()
                 if after_step is not None:
@@ -103,7 +121,7 @@ class BudgetTrainer:
                     saved_at = time.monotonic()
             slot.clear()
         _check_finite(model)
-        self._settle_statistics(model)
+        self._average_statistics(model, sampling)
         if world_size() > 1:
             # A CPU's BatchNorm statistics differ between the processes.
             model.load_state_dict(from_first({k: v.cpu() for k, v in model.state_dict().items()}))
@@ -111,9 +129,12 @@ class BudgetTrainer:
         model.eval().zero_grad()
 
     def train_unmodified(self, net: nn.Module) -> None:
-        assert self.unmodified is not None
+        assert self.control is not None
         self._spend()
-        net.load_state_dict(self.unmodified().state_dict())
+        control, counts = self.control()
+        net.load_state_dict(control.state_dict())
+        self.counts |= counts
+        self.plain = True
 
     def _spend(self) -> None:
         if "steps" in self.counts:
@@ -121,7 +142,7 @@ class BudgetTrainer:
         self.counts["steps"] = self.steps
 
     @torch.no_grad()
-    def _settle_statistics(self, model: nn.Module) -> None:
+    def _average_statistics(self, model: nn.Module, sampling: Tensor | None) -> None:
         """Average each BatchNorm's statistics anew, with all other layers in evaluation mode.
 
         Whitening by a small batch's own covariance gives another spread than whitening by the
@@ -132,7 +153,8 @@ class BudgetTrainer:
         for norm in norms:
             norm.reset_running_stats()
             norm.train().momentum = None
-        for inputs in self.objective.inputs.load(islice(self._rows(0), _SETTLING_BATCHES)):
+        batches = islice(self._rows(0, sampling), _STATISTICS_BATCHES)
+        for inputs in self.objective.inputs.load(batches):
             model(inputs)
         for norm, momentum in norms.items():
             norm.momentum = momentum
@@ -142,15 +164,21 @@ class BudgetTrainer:
         decay = (1 + math.cos(math.pi * (step - 1) / self.steps)) / 2
         return self.budget.learning_rate * warm_up * decay
 
-    def _batches(self, done: int) -> Iterator[tuple[int, Tensor, Tensor]]:
-        inputs = self.objective.inputs.load(self._rows(done))
-        labels = (self.objective.labels[rows] for rows in self._rows(done))
-        return zip(count(done + 1), inputs, labels)
+    def _batches(
+        self, done: int, sampling: Tensor | None
+    ) -> Iterator[tuple[int, Tensor, np.ndarray]]:
+        inputs = self.objective.inputs.load(self._rows(done, sampling))
+        return zip(count(done + 1), inputs, self._rows(done, sampling))
 
-    def _rows(self, done: int) -> Iterator[np.ndarray]:
+    def _rows(self, done: int, sampling: Tensor | None) -> Iterator[np.ndarray]:
         images = len(self.objective.labels)
         size = min(self.budget.batch_size, images)
-        epochs = (np.random.default_rng([self.seed, n]).permutation(images) for n in count())
+        randoms = (np.random.default_rng([self.seed, epoch]) for epoch in count())
+        if sampling is None:
+            epochs = (random.permutation(images) for random in randoms)
+        else:
+            shares = (sampling.double() / sampling.double().sum()).cpu().numpy()
+            epochs = (random.choice(images, images, p=shares) for random in randoms)
         starts = range(0, images - size + 1, size)
         batches = (order[start : start + size] for order in epochs for start in starts)
         return map(own_share, islice(batches, done, self.steps))

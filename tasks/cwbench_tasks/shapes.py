@@ -9,6 +9,8 @@ from cwbench.api import Boxes, ClassSplit, ConceptSplit, ImageTensors, Splits, T
 SIZE = 32
 CONCEPTS = ("square", "cross", "ring", "bar", "triangle")
 DECIDING = CONCEPTS[:3]
+WEIGHTS = Path(__file__).with_suffix(".safetensors")
+_PRETRAINING = 600
 _PRESENT = 0.4
 _BAR_FOLLOWS_RING = 0.7
 _NOISE = 0.1
@@ -27,8 +29,8 @@ class Shapes(Task):
     seed: int = Field(0, ge=0, lt=2**31)
     images: int = Field(6000, ge=100, le=1_000_000)
     """For training. The test set is a third as large."""
-    pretraining: int = Field(600, gt=0)
-    """Steps of training that the network gets first."""
+    pretraining: int = Field(_PRETRAINING, gt=0)
+    """Steps of training that the network gets first. The default's outcome ships with the task."""
 
     def load(self, root: Path) -> Splits:
         random = np.random.RandomState(self.seed)
@@ -49,6 +51,7 @@ class Shapes(Task):
             concept_train=concept_train,
             concept_test=concept_test,
             boxes=boxes,
+            weights={self.backbone: str(WEIGHTS)} if self.pretraining == _PRETRAINING else {},
             budget={"epochs": 3, "learning_rate": 0.05, "pretraining": self.pretraining},
         )
 

@@ -11,18 +11,18 @@ from cwbench_baselines.cw_plus import ranking_loss
 
 
 def purity(fitted):
-    return roc_auc_score(fitted.space.bench.examples.concept_test.labels, fitted.test()[0])
+    return roc_auc_score(fitted.experiment.selection.test.concepts.labels, fitted.test()[0])
 
 
 @pytest.mark.parametrize("name", ["cw", "cw-plus", "aux-loss", "cbm"])
 def test_a_checkpoint_scores_the_same_after_reloading(name, run, fit, tmp_path):
     (outcome,) = run(name)
     (path,) = (tmp_path / "results").glob("*/*/*.safetensors")
-    model, bench = cwbench.load(path), fit("random").space.bench
-    pixels, test = bench.splits.concept_test.images.pixels, bench.examples.concept_test
+    model, experiment = cwbench.load(path), fit("random").experiment
+    pixels, test = experiment.splits.concept_test.images.pixels, experiment.selection.test.concepts
     with torch.no_grad():
         auc = roc_auc_score(test.labels, model.scores(pixels))
-        top1 = (model(pixels).argmax(1) == bench.examples.main_test.labels).float().mean()
+        top1 = (model(pixels).argmax(1) == experiment.selection.test.main.labels).float().mean()
     assert auc == pytest.approx(outcome.record.metrics["purity_auc"].value, abs=1e-4)
     assert auc > 0.55
     assert top1 == pytest.approx(outcome.record.metrics["top1"].value)
@@ -43,14 +43,18 @@ def test_cw_whitens_and_keeps_its_accuracy_in_evaluation_mode(run):
     assert cw["top1"].value > plain["top1"].value - 0.1
 
 
-def test_cw_refuses_a_site_that_is_no_batchnorm_before_training(run):
-    with pytest.raises(UserError, match="not a plain BatchNorm"):
-        run("cw", layer="block3.conv1")
+@pytest.mark.parametrize("layer", ["block2", "block3.conv1"])
+def test_cw_goes_after_any_module(layer, run, tmp_path):
+    cw, plain = (o.record.metrics for o in run("cw,random", {"train.steps": 40}, layer=layer))
+    assert cw["axis_correlation"].value < plain["axis_correlation"].value / 4
+    assert cw["purity_auc"].value > 0.6
+    assert cw["top1"].value > plain["top1"].value - 0.1
+    assert cwbench.load(*(tmp_path / "results").glob("*/*/*.safetensors")).site == layer
 
 
 def test_cw_plus_predicts_as_the_batchnorm_network_does(fit):
     plus, plain = fit("cw-plus"), fit("probe")
-    logits = [fitted.space.main_test["logits"] for fitted in (plus, plain)]
+    logits = [fitted.outputs.main_test["logits"] for fitted in (plus, plain)]
     np.testing.assert_allclose(*logits, atol=1e-4)
     assert purity(plus) > purity(plain) - 0.03
 
@@ -73,6 +77,8 @@ def test_the_bottleneck_predicts_from_its_scores_alone(fit):
     fitted = fit("cbm")
     inputs = next(fitted.inputs("main", range(8)))
     assert torch.allclose(fitted.model(inputs), fitted.model.net.head(fitted.model.scores(inputs)))
+    with fitted.model.editing(lambda maps: fitted.readout.edit(maps, range(5), torch.zeros(1))):
+        assert torch.allclose(fitted.model(inputs), fitted.model.net.head.bias)
 
 
 def test_the_concept_losses_against_closed_forms():

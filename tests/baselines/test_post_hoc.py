@@ -8,12 +8,22 @@ from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
 
+from cwbench.nn import correlation_penalty
 from cwbench.plugins.registry import METHODS
 from cwbench_baselines._linear import FOLDS, Logistic, balanced, folds
 from cwbench_baselines.ibd import decompose
 from cwbench_baselines.lda import discriminants
 
-LEARNERS = ["best-filter", "ibd", "lda", "mean-difference", "probe", "tcav", "whiten-rotate"]
+LEARNERS = [
+    "best-filter",
+    "decorrelated-probe",
+    "ibd",
+    "lda",
+    "mean-difference",
+    "probe",
+    "tcav",
+    "whiten-rotate",
+]
 
 
 def purity(name, planted, settings=None, **data):
@@ -54,6 +64,21 @@ def test_probe_finds_a_concept_that_the_mean_cannot_see(planted):
     for x, labels in ((train.x, train.y), (maps, y)):
         x[:, :3] *= 1 + 2 * labels[..., None, None]
     assert roc_auc_score(y, METHODS.load("probe")().fit(train).scorer(maps)) > 0.95
+
+
+def test_the_decorrelated_probe_is_the_probe_less_the_correlation_that_the_labels_lack(planted):
+    train, *_ = planted("cells", shift=0.5, n=800)
+    train.x[:, :3] += torch.randn(800, 1, 1, 1)  # Noise that all three concepts' channels share.
+    train.x[:, 3:] = 0
+
+    def scores(name, **settings):
+        torch.manual_seed(0)
+        return METHODS.load(name)(**settings).fit(train).scorer(train.x)
+
+    plain = scores("probe")
+    assert torch.allclose(scores("decorrelated-probe", decorrelation=0), plain, atol=1e-3)
+    penalty = correlation_penalty(train.y)
+    assert penalty(scores("decorrelated-probe").T.cov()) < 0.7 * penalty(plain.T.cov())
 
 
 @pytest.mark.parametrize("penalty", [0.001, 0.1, 3])

@@ -72,6 +72,12 @@ def test_a_crash_stops_no_other_method(cli, tmp_path):
         ("Readout(lambda x: x)", "Give a tensor (n, k)"),
         ("Readout(lambda x: (x - x.mean(0))[:, :5])", "rest of its batch"),
         ("Readout(torch.tensor([list(os.urandom(64)) for _ in train.concepts]))", "same seed"),
+        ("Readout(torch.eye(5, 64), write=torch.ones(5, 63))", "write vectors have shape (5, 63)"),
+        ("Readout(torch.eye(5, 64), write=torch.eye(64)[5:10])", "does not move its own score"),
+        ("Readout(lambda x: x[:, :5], write=torch.eye(64)[5:10])", "does not move its own score"),
+        ("type('Lazy', (Readout,), {'edit': lambda s, m, *_: m})(torch.eye(5, 64))", "not move"),
+        ("Readout(torch.eye(5, 64), space=torch.eye(9))", "matrix (e, d) with d = 64"),
+        ("Readout(torch.eye(5, 64), space=lambda x: x.mean((2, 3)))", "(n, e, h, w)"),
         ("train.z", "mine.py:5"),
     ],
 )

@@ -3,8 +3,6 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 from sklearn.metrics import log_loss
 from sklearn.utils.class_weight import compute_sample_weight
 from torch import nn
@@ -15,13 +13,11 @@ from cwbench.metrics.importance import (
     AxisImportance,
     Importance,
     Losses,
-    concept_axes,
-    switched,
 )
 from cwbench.nn import convert
 
 
-def toy(images=60, batch=7, readout=None):
+def toy(images=60, batch=7):
     """Three unbalanced classes, decided by channels 0 and 1 of four. Sorted, as real data is."""
     torch.manual_seed(0)
     x = torch.randn(images, 4, 2, 2)
@@ -31,12 +27,15 @@ def toy(images=60, batch=7, readout=None):
     net = nn.Sequential(nn.Identity(), nn.AdaptiveAvgPool2d(1), nn.Flatten(), head)
     targets, order = net(x).argmax(1).sort(stable=True)
     x = x[order]
-    lab = SimpleNamespace(
-        model=ConceptModel(net, "0", readout or Readout(torch.eye(4)[[0, 3]])),
+    readout = Readout(torch.eye(4)[[0, 3]])
+    fitted = SimpleNamespace(
+        model=ConceptModel(net, "0", readout),
+        readout=readout,
+        axes_per_concept=1,
         inputs=lambda split, rows: iter(x[np.asarray(rows)].split(batch)),
     )
     return x, SimpleNamespace(
-        lab=lab,
+        fitted=fitted,
         concepts=["used", "unused"],
         classes=["a", "b", "c"],
         labels=np.ones((images, 2), bool),
@@ -56,7 +55,7 @@ def test_importance_equals_scikit_learns_losses_under_one_permutation_of_the_who
     x, run = toy(batch=batch)
     found, permuted = Importance().measure(run), x.clone()
     permuted[:, 0] = x[np.random.RandomState(0).permutation(len(x)), 0]
-    p, q = (run.lab.model(inputs).double().softmax(1).numpy() for inputs in (x, permuted))
+    p, q = (run.fitted.model(inputs).double().softmax(1).numpy() for inputs in (x, permuted))
 
     def ratio(weights=1):
         return balanced_loss(run.targets, q, weights) / balanced_loss(run.targets, p, weights)
@@ -77,24 +76,12 @@ def test_a_certain_mistake_has_a_finite_loss_and_an_untested_class_has_none():
     assert losses.per_class == pytest.approx([450, 450])
 
 
-@given(st.integers(0, 1000), st.integers(1, 5))
-def test_switching_takes_the_donors_values_on_the_axes_and_nothing_else(seed, owned):
-    torch.manual_seed(seed)
-    maps, donors = torch.randn(2, 3, 5, 2, 2)
-    basis = torch.linalg.qr(torch.randn(5, 5)).Q
-    got, own, theirs = (
-        torch.einsum("ndhw,gd->gnhw", t, basis)
-        for t in (switched(maps, donors, basis[:owned]), maps, donors)
-    )
-    assert torch.allclose(got, torch.cat([theirs[:owned], own[owned:]]), atol=1e-5)
-
-
 def test_a_concept_with_several_axes_has_each_of_them_permuted():
     x, run = toy()
-    net = run.lab.model.net
+    net = run.fitted.model.net
     site = convert(net, "0", run.concepts, num_features=4, axes_per_concept=2)
-    run.lab.model = ConceptModel(net, "0.axes", site.scores)
-    assert torch.equal(concept_axes(run), torch.eye(4).view(2, 2, 4))
+    run.fitted.model = ConceptModel(net, "0.axes", site.scores)
+    run.fitted.readout, run.fitted.axes_per_concept = Readout.of_channels(2, "mean", 2), 2
     # With both deciding channels switched, each image gets its donor's prediction.
     p = net(x).double().softmax(1).numpy()
     q = p[np.random.RandomState(0).permutation(len(x))]
@@ -103,8 +90,9 @@ def test_a_concept_with_several_axes_has_each_of_them_permuted():
     assert AxisImportance().measure(run).details["named"] == {"used": [0, 1], "unused": [2, 3]}
 
 
-def test_a_readout_without_a_gradient_has_no_importance_but_its_channels_do():
-    _, run = toy(readout=lambda maps: maps.detach().mean((2, 3))[:, :2])
+def test_a_readout_without_an_edit_has_no_importance_but_its_channels_do():
+    _, run = toy()
+    run.fitted.axes_per_concept = 0
     assert Importance().measure(run) is None
     assert AxisImportance().measure(run).details["named"] == {}
 
@@ -112,8 +100,10 @@ def test_a_readout_without_a_gradient_has_no_importance_but_its_channels_do():
 def test_all_axes_are_measured_on_a_subset_that_keeps_the_rare_class():
     _, run = toy(images=2000, batch=500)
     run.targets[run.targets == 2] = [2] + [0] * ((run.targets == 2).sum() - 1)
-    seen, inputs = set(), run.lab.inputs
-    run.lab.inputs = lambda split, rows: (split == "main" and seen.update(rows)) or inputs("", rows)
+    seen, inputs = set(), run.fitted.inputs
+    run.fitted.inputs = lambda split, rows: (
+        (split == "main" and seen.update(rows)) or inputs("", rows)
+    )
     details = AxisImportance().measure(run).details
     assert details["images"] == len(seen) == 256
     assert sorted(np.bincount(run.targets[list(seen)])) == [1, 127, 128]
@@ -125,12 +115,12 @@ def test_all_axes_are_measured_on_a_subset_that_keeps_the_rare_class():
 def test_attribution_keeps_every_list_and_skips_classes_without_images():
     _, run = toy()
     accounts = [{"weight": [0.5, 0], "residual": [0.8]}, {}, {"weight": [0.1, 0], "residual": [1]}]
-    run.lab.attribute = lambda: accounts
+    run.fitted.attribute = lambda: accounts
     found = Attribution().measure(run)
     assert found.per_concept == pytest.approx([0.3, 0])
     assert found.details == {
         "classes": ["a", "c"],
         "quantities": {"weight": [[0.5, 0], [0.1, 0]], "residual": [[0.8], [1]]},
     }
-    run.lab.attribute = lambda: None
+    run.fitted.attribute = lambda: None
     assert Attribution().measure(run) is None

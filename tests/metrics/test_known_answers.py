@@ -96,6 +96,44 @@ def test_similarity_equals_the_sum_over_all_pairs(centred, noisy):
     assert measure(name, labels=labels, vectors=vectors, mean=mean).value == pytest.approx(expected)
 
 
+def test_concept_similarity_is_the_ratio_on_standardised_scores(noisy):
+    standard = (noisy["scores"] - noisy["scores"].mean(0)) / noisy["scores"].std(0)
+    expected = measure("similarity_ratio", labels=noisy["labels"], vectors=standard).value
+    found = measure("concept_similarity", **noisy | {"scores": noisy["scores"] * [1, 50, 3] + 7})
+    assert found.value == pytest.approx(expected)
+    part = resample(np.arange(N), PAPER)[1] > 0
+    alone = measure("concept_similarity", **{key: rows[part] for key, rows in noisy.items()})
+    assert found.replicates[1] == pytest.approx(alone.value)
+    same = measure(
+        "concept_similarity", **noisy | {"scores": noisy["labels"].sum(1)[:, None] * np.ones(3)}
+    )
+    assert same.value == pytest.approx(1)
+
+
+def test_the_labels_own_correlation_stands_beside_the_scores(noisy):
+    expected = abs(np.corrcoef(noisy["labels"].T))[np.triu_indices(3, 1)].mean()
+    assert measure("score_correlation", **noisy).details["labels"] == pytest.approx(expected)
+
+
+def test_purity_within_class_counts_only_pairs_of_one_class(noisy):
+    classes = np.random.default_rng(3).integers(-1, 3, N)
+    found = measure("purity_within_class", example_classes=classes, **noisy)
+    y, score = noisy["labels"][:, 0], noisy["scores"][:, 0]
+    pairs = (classes[y, None] == classes[~y]) & (classes[~y] >= 0)
+    wins = (1 + np.sign(score[y, None] - score[~y])) / 2
+    assert found.per_concept[0] == pytest.approx(wins[pairs].mean())
+    assert measure("purity_within_class", **noisy) is None
+
+
+def test_a_score_that_knows_only_the_class_is_pure_overall_and_at_chance_within():
+    classes = np.arange(N) % 2
+    labels = np.random.default_rng(0).random((N, 2)) < np.array([[0.05, 0], [0.95, 1]])[classes]
+    fields = {"labels": labels, "scores": np.tile(classes[:, None], 2), "example_classes": classes}
+    assert measure("purity_auc", **fields).value > 0.95
+    within = measure("purity_within_class", **fields)
+    assert (within.value, within.details["decided_by_class"]) == (0.5, ["b"])
+
+
 def test_accuracies_equal_scikit_learns():
     random = np.random.default_rng(0)
     targets = random.choice(8, N, p=np.arange(1, 9) / 36)
@@ -156,7 +194,13 @@ def in_a_network(name, skip=0, boxes=None, maps=None):
         maps = torch.randn(N, 8, 2, 2, generator=torch.Generator().manual_seed(0))
         maps[:, :2] += 3 * torch.tensor(labels)[..., None, None]
     model = ConceptModel(Residual(skip), "site", Readout(torch.eye(2, 8)))
-    lab = SimpleNamespace(model=model, boxes=boxes, inputs=lambda _, rows: iter([maps[rows]]))
+    lab = SimpleNamespace(
+        model=model,
+        readout=model.readout,
+        axes_per_concept=1,
+        boxes=boxes,
+        inputs=lambda _, rows: iter([maps[rows]]),
+    )
     return measure(name, labels=labels, lab=lab, mean=np.zeros(8))
 
 

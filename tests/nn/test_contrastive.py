@@ -51,13 +51,17 @@ def test_split_signs_sees_a_concept_that_only_changes_the_spread(mixed):
     assert torch.allclose(gradient, torch.ones(1, 4, 1, 1), atol=1e-4)
 
 
-def test_decorrelation_parts_the_scores_of_concepts_that_come_together(mixed):
+@pytest.mark.parametrize("together", [False, True])
+def test_decorrelation_parts_the_scores_only_as_far_as_the_labels_part(together, mixed):
     _, y, _ = mixed
-    y[:1200, 1] = y[:1200, 0]
+    y[: 1400 * together, 1] = y[: 1400 * together, 0]
     maps = torch.randn(1500, 8, 3, 3)
-    maps[:, :2] += y[..., None, None]
+    maps[:, :2] += 0.4 * y[..., None, None]
+    # Noise that both concepts' channels share, and only over whole images.
+    maps[:, :2] += 0.5 * torch.randn(1500, 1, 1, 1)
     free, parted = (torch.corrcoef(fitted(maps, y, None, w)[2].T)[0, 1] for w in (0, 10))
-    assert abs(parted) < 0.1 < 0.3 < free
+    assert abs(free) > 0.15
+    assert abs(parted - together * free) < 0.05
 
 
 def test_unknown_labels_count_for_nothing(mixed):

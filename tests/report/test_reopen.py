@@ -10,7 +10,7 @@ CPU = Given(device="cpu")
 
 
 def assert_same_purity(fitted, record):
-    labels = fitted.space.bench.examples.concept_test.labels
+    labels = fitted.experiment.selection.test.concepts.labels
     expected = list(record.metrics["purity_auc"].per_concept.values())
     found = roc_auc_score(labels, fitted.test()[0], average=None)
     assert found == pytest.approx(expected, abs=1e-4)
@@ -45,7 +45,9 @@ def test_nothing_is_trained_unless_asked(runs, tmp_path, monkeypatch):
     unseen = record.model_copy(update={"seed": 5})
     with pytest.raises(UserError, match="--train"):
         reopen(unseen, given=CPU)
-    assert reopen(unseen, given=Given(device="cpu", train=True)).space.counts["steps"] == 20
+    assert (
+        reopen(unseen, given=Given(device="cpu", train=True)).outputs.network.counts["steps"] == 20
+    )
     monkeypatch.setenv("CWBENCH_CACHE", str(tmp_path))
     with pytest.raises(UserError, match="--train"):
         reopen(record, given=CPU)

@@ -12,6 +12,7 @@ from cwbench.nn import activation
 from cwbench.plugins.registry import METHODS
 from cwbench.runner.execution import execute
 from cwbench.runner.planning import plan
+from cwbench.training.devices import seed_everything
 from cwbench_tasks.shapes import Shapes
 
 
@@ -64,17 +65,26 @@ def test_every_method_is_near_chance_on_shuffled_labels(request_for):
         assert record.metrics["purity_auc"].value == pytest.approx(0.5, abs=0.045), name
 
 
-@pytest.mark.parametrize("name", ["probe", "cw"])
-def test_test_labels_have_no_say_in_a_fit(name, request_for):
-    def flip(splits):
+@pytest.mark.parametrize("name", ["probe", "tcav", "ibd"])
+def test_the_background_is_nobodys_negative(name, fit):
+    fitted = fit(name)
+    train = fitted.data.for_fit(fitted.outputs.training_maps, fitted.method.view)
+    train.background.fill_(torch.nan)
+    seed_everything(0, 0)
+    again = fitted.method.fit(train)
+    again.view = fitted.readout.view
+    assert torch.equal(again(fitted.trial_maps), fitted.readout(fitted.trial_maps))
+
+
+def test_an_official_validation_split_is_scored_and_all_training_images_are_used(request_for):
+    def official(splits):
+        other = Shapes(images=300, seed=1).load(None)
         return replace(
-            splits, concept_test=replace(splits.concept_test, labels=~splits.concept_test.labels)
+            splits, main_validation=other.main_test, concept_validation=other.concept_test
         )
 
-    straight, flipped = (records(request_for(name), task)[name] for task in (None, altered(flip)))
-    assert straight.metrics["purity_auc"].value + flipped.metrics[
-        "purity_auc"
-    ].value == pytest.approx(1)
+    counts = records(request_for("lda", validation=True), altered(official))["lda"].counts
+    assert (counts["main_train"], counts["main_test"], counts["concept_test"]) == (450, 100, 100)
 
 
 def test_validation_leaves_the_test_set_unread(request_for):
@@ -87,13 +97,24 @@ def test_validation_leaves_the_test_set_unread(request_for):
     assert (record.counts["main_train"], record.counts["main_test"]) == (315, 135)
 
 
-def test_under_paper_the_only_negatives_are_main_images(request_for):
-    (fair,) = spied(request_for("random"))
-    paper = spied(request_for("random", protocol="paper"))
-    assert [train.concepts for train in paper] == [(name,) for name in fair.concepts]
-    for train, column in zip(paper, fair.y.T, strict=True):
-        assert train.y.sum() == column.sum()
-        assert (~train.y).sum() + len(train.background) == len(fair.background)
+def test_under_paper_the_negatives_are_main_images_that_do_not_show_the_concept(request_for):
+    request = request_for("random", protocol="paper")
+    splits = altered(replace).load(None)
+    # Each image's own label travels with it, as its class.
+    for j, train in enumerate(spied(request, altered(replace))[:3]):
+        assert train.concepts == (splits.bank[j],)
+        assert train.y.sum() == splits.concept_train.labels[:, j].sum()
+        assert torch.equal(train.y[:, 0], train.classes >> j & 1 == 1)
+        assert 50 < (~train.y).sum() < len(train.background)
+
+
+def test_under_paper_both_families_get_the_same_negatives(fit):
+    post_hoc, intrinsic = (fit(name, protocol="paper") for name in ("whiten-rotate", "cw-plus"))
+    theirs = post_hoc.data.for_fit(post_hoc.outputs.training_maps, "pooled")
+    ours = intrinsic.data.features(intrinsic.model, "pooled")
+    assert torch.equal(ours.known, theirs.known) and torch.equal(ours.y, theirs.y)
+    assert torch.equal(ours.known[:400].sum(1) > 0, ours.y[:400].any(1))
+    assert intrinsic.facts.network == "frozen"
 
 
 def test_unknown_rows_reach_only_a_joint_method(request_for):
@@ -117,8 +138,8 @@ def test_only_the_paper_protocol_has_an_oracle_and_an_untrained_network(run):
 
 def test_the_oracle_takes_the_best_channel_on_the_test_set(fit):
     fitted = fit("best-filter", protocol="paper")
-    channels = activation(fitted.space.test_maps.tensor("maps"))
-    labels = fitted.space.bench.examples.concept_test.labels
+    channels = activation(fitted.outputs.test_maps.tensor("maps"))
+    labels = fitted.experiment.selection.test.concepts.labels
     best = [max(roc_auc_score(y, channel) for channel in channels.T) for y in labels.T]
     assert roc_auc_score(labels, fitted.test()[0], average=None) == pytest.approx(best, abs=1e-4)
 
@@ -135,5 +156,5 @@ def test_changing_features_in_place_harms_no_other_method(view, request_for):
 
 def test_fewer_examples_are_really_fewer(fit):
     fitted = fit("mean-difference")
-    assert fitted.fitter.fit(fitted.method, 0, 5).data.labels.sum(0).tolist() == [5] * 5
+    assert fitted.fitter.fit(fitted.method, 0, 5).data.main_labels().y.sum(0).tolist() == [5] * 5
     assert not np.allclose(fitted.refit(examples=5), fitted.test()[0])

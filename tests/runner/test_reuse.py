@@ -9,10 +9,10 @@ from safetensors.torch import save_file
 
 import cwbench
 from cwbench.backbones import load_backbone
-from cwbench.leaderboard import comparison, grouping
-from cwbench.plugins.registry import METRICS
-from cwbench.records import read_record, read_records
-from cwbench.runner.reopen import reopen
+from cwbench.leaderboard import grouping
+from cwbench.plugins.code import source_digest
+from cwbench.plugins.registry import METHODS, METRICS
+from cwbench.records import RECIPE, read_record, read_records
 from cwbench.support import cache
 from cwbench.support.errors import UserError
 from cwbench_tasks.shapes import Shapes
@@ -82,23 +82,44 @@ def test_weights_are_known_by_their_content(run, tmp_path):
     assert values(found[0]) != values(found[1])
 
 
-def test_networks_that_two_machines_pretrained_are_kept_apart(run, tmp_path, monkeypatch):
+def test_two_machines_share_a_table_and_other_starting_weights_do_not(run, tmp_path, monkeypatch):
     (here,) = run("lda")
     monkeypatch.setenv("CWBENCH_CACHE", str(tmp_path / "another machine"))
     # A slightly different rate stands in for another processor's rounding.
-    monkeypatch.setattr("cwbench.runner.workbench._PRETRAINING_RATE", 0.1001)
-    there, _ = run("lda,random")
-    assert not there.reused and values(there) != values(here)
+    monkeypatch.setattr("cwbench.training.stages._PRETRAINING_RATE", 0.1001)
+    (there,) = run("lda", results=tmp_path / "there")
+    assert values(there) != values(here)
+    assert (there.record.run_id, there.record.conditions()) == (
+        here.record.run_id,
+        here.record.conditions(),
+    )
+    others = [run("lda", {"task.pretraining": steps})[0].record for steps in (61, 600)]
+    assert others[1].setup.weights == "shapes.safetensors"
+    assert len(grouping.group([here.record, there.record, *others])) == 3
 
-    records = read_records(tmp_path / "results")
-    boards = grouping.group(records)
-    assert sorted(len(board.entries) for board in boards) == [1, 2]
-    assert boards[0].heading != boards[1].heading
-    sides = [comparison.find(name, lambda: records) for name in (here.record.run_id, "random")]
-    with pytest.raises(UserError, match="differ in weights"):
-        comparison.compare(*sides, "purity_auc")
-    with pytest.raises(UserError, match="pretraining differs"):
-        reopen(here.record)
+
+def test_another_recipe_is_another_table_and_another_cache(run, monkeypatch):
+    (first,) = run("lda")
+    entries = len(cache.contents())
+    for module in ("planning", "network", "trained_networks"):
+        monkeypatch.setattr(f"cwbench.runner.{module}.RECIPE", RECIPE + 1)
+    (second,) = run("lda")
+    assert not second.reused and len(cache.contents()) > entries + 4
+    assert len(grouping.group([first.record, second.record])) == 2
+
+
+@pytest.mark.parametrize(
+    ("file", "changed"),
+    [("whitening.py", {"cw", "whiten-rotate"}), ("contrastive.py", {"cw-plus"})],
+)
+def test_a_change_to_the_layer_is_new_only_to_its_users(file, changed, monkeypatch):
+    def digests():
+        names = ("cw", "cw-plus", "whiten-rotate", "probe", "ibd", "best-filter", "aux-loss", "lda")
+        return {(name, source_digest(METHODS.load(name))) for name in names}
+
+    before, read = digests(), Path.read_bytes
+    monkeypatch.setattr(Path, "read_bytes", lambda path: read(path) + b"#" * (path.name == file))
+    assert {name for name, _ in digests() - before} == changed
 
 
 def test_a_network_pretrained_again_is_not_served_the_lost_one_s_work(run, tmp_path, monkeypatch):
@@ -108,7 +129,7 @@ def test_a_network_pretrained_again_is_not_served_the_lost_one_s_work(run, tmp_p
     monkeypatch.setenv("CWBENCH_CACHE", str(tmp_path / "used"))
     lda("first")
     min((tmp_path / "used").rglob("*.pt"), key=lambda path: path.stat().st_mtime_ns).unlink()
-    monkeypatch.setattr("cwbench.runner.workbench._PRETRAINING_RATE", 0.1001)
+    monkeypatch.setattr("cwbench.training.stages._PRETRAINING_RATE", 0.1001)
     again = lda("again")
     monkeypatch.setenv("CWBENCH_CACHE", str(tmp_path / "cold"))
     assert again == lda("cold-results")

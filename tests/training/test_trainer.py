@@ -17,7 +17,7 @@ from cwbench.support import cache
 from cwbench.support.errors import UserError
 from cwbench.training import trainer as training
 from cwbench.training.budget import Budget
-from cwbench.training.head import fit_head
+from cwbench.training.head import fit_linear
 from cwbench.training.trainer import BudgetTrainer, Objective
 
 
@@ -98,7 +98,7 @@ def test_a_batchnorm_after_cw_ends_with_the_statistics_that_testing_meets(object
 def test_a_fitted_head_agrees_with_scikit_learn(classes, objective):
     labels, net = objective.labels % classes, nn.Sequential(nn.Flatten(), nn.Linear(12, 4))
     shifted = objective.inputs.through(lambda x: 30 * x + 100, "shifted")
-    fit_head(net, net[1], Objective(shifted, labels))
+    fit_linear(net, net[1], Objective(shifted, labels))
     x = objective.inputs[np.arange(400)].flatten(1)
     ours = net(30 * x + 100).softmax(1).detach().numpy()
     assert (

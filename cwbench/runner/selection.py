@@ -2,7 +2,8 @@
 
 import hashlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -39,19 +40,28 @@ class Rows:
         groups = rows if split.groups is None else split.groups.numpy()
         return cls(split.images, rows, labels, known, groups)
 
+    def __len__(self) -> int:
+        return len(self.rows)
+
     def where(self, keep: np.ndarray) -> "Rows":
         labels, known = self.labels[keep], self.known[keep]
         return Rows(self.images, self.rows[keep], labels, known, self.groups[keep])
 
     def columns(self, columns: list[int]) -> "Rows":
-        labels, known = self.labels[:, columns], self.known[:, columns]
-        return Rows(self.images, self.rows, labels, known, self.groups)
+        return replace(self, labels=self.labels[:, columns], known=self.known[:, columns])
 
     def held_out(self) -> np.ndarray:
         """A fixed share of the groups."""
         names, group = np.unique(self.groups, return_inverse=True)
         order = np.random.RandomState(1).permutation(len(names))
         return (order < _VALIDATION_SHARE * len(names))[group]
+
+    def places_in(self, other: "Rows") -> np.ndarray:
+        """(n,) where each of these images stands among the other rows, or -1."""
+        ours, theirs = (part.images.fingerprints()[part.rows] for part in (self, other))
+        order = np.argsort(theirs, kind="stable")
+        places = order[np.searchsorted(theirs[order], ours).clip(max=len(order) - 1)]
+        return np.where(theirs[places] == ours, places, -1)
 
     def digest(self) -> str:
         arrays = (self.rows, self.labels.numpy(), self.known.numpy(), self.groups)
@@ -60,60 +70,79 @@ class Rows:
 
 
 @dataclass(frozen=True)
-class Examples:
+class SplitRows:
+    """The examples on one side of a split."""
+
+    main: Rows
+    concepts: Rows
+
+    @cached_property
+    def concept_classes(self) -> Tensor | None:
+        """(n,) each concept example's class, or -1. None unless most of them are main images."""
+        places = torch.from_numpy(self.concepts.places_in(self.main))
+        found = places >= 0
+        return self.main.labels[places].where(found, -1) if 2 * found.sum() > len(found) else None
+
+
+@dataclass(frozen=True)
+class TrainingRows(SplitRows):
+    """All that a method may learn from."""
+
+    background: Rows
+    """Main images in random order. Their labels are the concepts that they are known to show."""
+
+
+@dataclass(frozen=True)
+class Selection:
     concepts: tuple[str, ...]
-    main_train: Rows
-    main_test: Rows
-    concept_train: Rows
-    concept_test: Rows
-    concept_pool: np.ndarray
-    """The rows of the task's concept training images in use, whether or not some are held out."""
-    background: np.ndarray
-    """Rows of the task's main training images, in random order, none of them ever held out."""
+    train: TrainingRows
+    test: SplitRows
+    """The test split, or else the validation split."""
     validation: bool
     digest: str
-    """Of all the task's data."""
+    """Of the task's data; of its own validation split only if that is scored."""
 
 
-def choose_examples(
-    splits: Splits, concepts: Sequence[str], most: int, validation: bool
-) -> Examples:
-    main_train, main_test = Rows.of(splits.main_train), Rows.of(splits.main_test)
-    train, test = Rows.of(splits.concept_train), Rows.of(splits.concept_test)
-    content = [part.digest() for part in (main_train, main_test, train, test)]
+def select(splits: Splits, concepts: Sequence[str], most: int, validation: bool) -> Selection:
+    """`most` is the number of training examples kept of each concept in the bank."""
+    main, main_test = Rows.of(splits.main_train), Rows.of(splits.main_test)
+    labelled, test = Rows.of(splits.concept_train), Rows.of(splits.concept_test)
+    official = [
+        Rows.of(part) for part in (splits.main_validation, splits.concept_validation) if part
+    ]
+    if len(official) == 1:
+        raise UserError("The task must give both main_validation and concept_validation, or none.")
+    content = [part.digest() for part in (main, main_test, labelled, test)]
+    content += [part.digest() for part in official if validation]
     data_digest = digest(content, list(splits.classes), list(splits.bank), splits.image_size)
 
-    main_held, concepts_held = main_train.held_out(), train.held_out()
-    kept = _at_most(most, train.labels.numpy())
-    pool = train.rows[kept]
-    if validation:
-        main_train, main_test = main_train.where(~main_held), main_train.where(main_held)
-        test, kept = train.where(kept & concepts_held), kept & ~concepts_held
     columns = [list(splits.bank).index(name) for name in concepts]
-    train, test = train.where(kept).columns(columns), test.columns(columns)
+    kept = _at_most(most, labelled.labels.numpy())
+    held = np.zeros(len(main), bool) if official else main.held_out()
+    background = _background(main.where(~held), labelled.columns(columns))
+    if validation and official:
+        main_test, test = official
+    elif validation:
+        main, main_test = main.where(~held), main.where(held)
+        held = labelled.held_out()
+        test, kept = labelled.where(kept & held), kept & ~held
+    train, test = labelled.where(kept).columns(columns), test.columns(columns)
     _check_counts(concepts, {"training": train, "validation" if validation else "test": test})
-    if len(main_train.rows) < 4 or not len(main_test.rows):
+    if len(main) < 4 or not len(main_test):
         raise UserError("The main objective needs at least 4 training images and 1 test image.")
-
-    background = np.random.RandomState(2).permutation(np.flatnonzero(~main_held))
-    background = background[:_BACKGROUND_IMAGES]
-    return Examples(
-        tuple(concepts),
-        main_train,
-        main_test,
-        train,
-        test,
-        pool,
-        background,
-        validation,
-        data_digest,
-    )
+    sides = TrainingRows(main, train, background), SplitRows(main_test, test)
+    return Selection(tuple(concepts), *sides, validation, data_digest)
 
 
 def choose_concepts(
     asked: Sequence[str] | None, splits: Splits, groups: Mapping[str, Sequence[str]]
 ) -> list[str]:
     """The bank's own spelling of each concept asked for; a group's name stands for its members."""
+    if not splits.bank:
+        raise UserError(
+            "The data has classes but no concepts. Add some, or have them planted in it with "
+            "--task planted --set task.base=folder."
+        )
     spelling = {plain(name): name for name in splits.bank}
     chosen: list[str] = []
     for word in splits.concepts if asked is None else asked:
@@ -124,6 +153,15 @@ def choose_concepts(
     if not chosen:
         raise UserError("No concept was chosen. Name some with --concepts a,b,c.")
     return list(dict.fromkeys(chosen))
+
+
+def _background(main: Rows, labelled: Rows) -> Rows:
+    sample = main.where(np.random.RandomState(2).permutation(len(main))[:_BACKGROUND_IMAGES])
+    places = torch.from_numpy(sample.places_in(labelled))
+    found = (places >= 0)[:, None]
+    return replace(
+        sample, labels=labelled.labels[places] & found, known=labelled.known[places] & found
+    )
 
 
 def _at_most(most: int, labels: np.ndarray) -> np.ndarray:
