@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, Literal, Protocol
+from typing import ClassVar, Protocol
 
 from torch import Tensor, nn
 
@@ -49,8 +49,8 @@ class ConceptMethod(Plugin):
 
     paper_settings: ClassVar[Mapping[str, object]] = {}
     """Other defaults for the `paper` protocol."""
-    requires: ClassVar[Collection[Literal["classes", "pairs"]]] = ()
-    """What it needs of a task: concept examples that have classes, or `TrainingData.pairs`."""
+    requires: ClassVar[Collection[str]] = ()
+    """What it needs of a task: `classes` for the concept examples, or `pairs`."""
 
 
 class Method(ConceptMethod):

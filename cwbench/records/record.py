@@ -66,7 +66,7 @@ class Setup(Part):
     """The task's label for the data."""
     split: Literal["test", "validation"] = "test"
     image_size: int | None = None
-    crop_ratio: float = 1
+    crop_ratio: float = 1.0
     """The share of a whole photograph's shorter side that the network sees."""
     backbone: str = ""
     weights: str = ""

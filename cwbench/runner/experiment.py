@@ -39,9 +39,10 @@ class Experiment:
     ) -> "Experiment":
         size, main = backbone.input_size or splits.image_size, selection.train.main
         cut = Cut(backbone, layer, size, freezes_prefix=budget.layers != "all")
+        crop_ratio = float(protocol.crop_ratio or backbone.crop_ratio)
         networks = Networks(
             cut,
-            ImageReader(size, protocol.crop_ratio or backbone.crop_ratio, device, batch_size),
+            ImageReader(size, crop_ratio, device, batch_size),
             main,
             len(splits.classes),
             "balanced_accuracy" in task.main_metrics,

@@ -175,7 +175,8 @@ def _restored(
     for field, found in (("layer", loaded.site), ("concepts", loaded.concepts)):
         _require_same(f"setup.{field}", getattr(record.setup, field), found, "the checkpoint")
     networks = experiment.networks
-    (_, prefix), suffix = loaded.to(experiment.device).net.children()  # type: ignore[misc]
+    whole = loaded.to(experiment.device).net
+    prefix, suffix = whole.get_submodule("front.1"), whole.get_submodule("back")
     networks.prefix = FrozenPrefix(networks.cut, prefix, experiment.device, fills_cache=False)
     model = ConceptModel(suffix, loaded.layer.removeprefix("back."), loaded.readout).eval()
     trained = Trained(model, digest(networks.prefix.key, record.run_id), record.counts)

@@ -69,7 +69,7 @@ def fit_head(net: nn.Module, objective: Objective, head: str) -> nn.Module:
 def _rebase(norm: _BatchNorm, mean: Tensor, variance: Tensor) -> None:
     assert norm.running_mean is not None and norm.running_var is not None
     gain = norm.weight / (norm.running_var + norm.eps).sqrt()
-    norm.bias += (gain * (mean - norm.running_mean)).to(norm.bias)
+    norm.bias.add_((gain * (mean - norm.running_mean)).to(norm.bias))
     norm.weight.copy_(gain * (variance + norm.eps).sqrt())
     norm.running_mean.copy_(mean)
     norm.running_var.copy_(variance)

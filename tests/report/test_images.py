@@ -109,7 +109,7 @@ def test_by_default_one_method_of_each_family_is_shown(runs):
     choices = choosing.by_default(group(runs.records.values()))
     purest = [
         max(names, key=lambda name: runs.records[name, 6].metrics["purity_auc"].value)
-        for names in (["cw", "cw-plus", "cbm"], ["mean-difference", "mine"])
+        for names in (["cw", "cbm"], ["cw-plus", "mean-difference", "mine"])
     ]
     assert sorted(choice.record.method for choice in choices) == sorted(purest)
     (choice,) = choosing.by_default(group(runs.records.values()), "cw")

@@ -44,7 +44,7 @@ def network(*middle):
 def test_an_interrupted_run_resumes_to_the_same_network(fit, monkeypatch, tmp_path, capsys):
     expected = fit("cw", seed=5).test()[0]
     monkeypatch.setenv("CWBENCH_CACHE", str(tmp_path / "cache"))
-    fit("random", protocol="paper")  # Pretrains.
+    fit("random")  # Pretrains.
     monkeypatch.setattr(training, "CHECKPOINT_SECONDS", 0)
     rate = BudgetTrainer._learning_rate
 
