@@ -1,6 +1,5 @@
 """Turns a request into jobs. Every mistake is found here, before the long work."""
 
-import copy
 import functools
 from collections.abc import Sequence
 from contextlib import suppress
@@ -27,7 +26,7 @@ from cwbench.records import (
     read_record,
     record_path,
 )
-from cwbench.runner.contract import checked_model
+from cwbench.runner.applicability import check_method, check_site, default_site
 from cwbench.runner.experiment import Experiment
 from cwbench.runner.request import Request
 from cwbench.runner.selection import choose_concepts, select
@@ -116,17 +115,14 @@ def plan(
     default_layer = (
         task.layer if request.backbone in (None, task.backbone) and net is None else None
     )
-    layer, number = resolve_layer(backbone, request.layer or default_layer)
+    layer, number = resolve_layer(
+        backbone, request.layer or default_layer or default_site(backbone, splits)
+    )
     experiment = Experiment.of(
         task, splits, selection, backbone, layer, budget, protocol, device, request.batch_size
     )
     networks = experiment.networks
-    channels, _ = experiment.training.layout.at(networks.cut.backbone_halves[1], layer)
-    if len(concepts) > channels:
-        raise UserError(
-            f"There are more concepts ({len(concepts)}) than {layer} has channels "
-            f"({channels}). Choose fewer, or a wider layer."
-        )
+    check_site(experiment)
 
     setup = Setup(
         data=splits.label,
@@ -146,7 +142,7 @@ def plan(
     fitting = []
     for method in methods:
         try:
-            _check_fit(method, experiment)
+            check_method(method, experiment)
         except UserError as error:
             if type(method) in named:
                 raise
@@ -199,22 +195,6 @@ def _metrics(asked: Sequence[str], task: Task) -> dict[str, Metric]:
     chosen = [metric for metric in METRICS.available() if metric.default or "all" in asked]
     chosen += [METRICS.load(name) for name in [*task.main_metrics, *asked] if name != "all"]
     return {source_digest(metric): metric() for metric in dict.fromkeys(chosen)}
-
-
-def _check_fit(method: ConceptMethod, experiment: Experiment) -> None:
-    training, cut = experiment.training, experiment.networks.cut
-    if "classes" in method.requires and training.rows.concept_classes is None:
-        raise UserError(f"{method.name} needs concept examples that have classes.")
-    if "pairs" in method.requires:
-        raise UserError(f"{method.name} needs pairs of images, which only --task planted has.")
-    if isinstance(method, IntrinsicMethod):
-        try:
-            model = method.build(copy.deepcopy(cut.backbone_halves[1]), cut.layer, training.layout)
-        except ValueError as error:
-            raise UserError(f"{method.name} cannot go at this layer: {error}") from error
-        except Exception:
-            return  # A bug in one plugin is reported when its turn comes, and stops no other.
-        checked_model(method, model)
 
 
 def _job(method: ConceptMethod, plan: Plan) -> Job:
