@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+LOWEST := .venv/lowest
 
-.PHONY: install demo test lint results
+.PHONY: install demo test test-lowest lint results
 
 install: $(INSTALLED)
 
@@ -18,6 +19,16 @@ demo: install
 # Most of the tests' tensors are tiny, so two processes of one thread beat one of two.
 test: install
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+
+# Every dependency at the minimum that pyproject.toml declares, in an environment of its own.
+$(LOWEST)/.installed: pyproject.toml setup.py
+	$(PYTHON) -m venv $(LOWEST)
+	sed -n 's/^ *"\(.*\)>=\(.*\)",$$/\1==\2/p' pyproject.toml > $(LOWEST)/pins.txt
+	$(LOWEST)/bin/python -m pip install --quiet --no-compile -c $(LOWEST)/pins.txt --editable ".[dev]"
+	touch $@
+
+test-lowest: $(LOWEST)/.installed
+	OMP_NUM_THREADS=1 $(LOWEST)/bin/pytest
 
 results: install
 	$(BIN)/python docs/refresh.py

@@ -99,7 +99,8 @@ def run(
 
 def _explain(name: str, error: Exception) -> None:
     if isinstance(error, UserError):
-        say(f"Error: {error}", style="red")
+        named = str(error).startswith((f"{name}:", f"{name} "))
+        say(f"Error: {error}" if named else f"Error: {name}: {error}", style="red")
     else:
         say("".join(traceback.format_exception(error, limit=-3)).rstrip())
         say(f"Error: {name} failed, as shown above.", style="red")

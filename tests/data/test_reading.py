@@ -129,15 +129,15 @@ def test_an_unusable_item_is_named(item, says):
 
 
 class Flipped(Dataset):
-    def __init__(self, draw, chance):
-        self.draw, self.chance = draw, chance
+    def __init__(self, draw):
+        self.draw = draw
 
     def __len__(self):
-        return 2000
+        return 20
 
     def __getitem__(self, row):
-        image = X[row % 20] + row
-        return image.flip(2) if row and self.draw() < self.chance else image, 0
+        image = X[row]
+        return image.flip(2) if row and self.draw() < 0.5 else image, 0
 
 
 DRAWS = [lambda: torch.rand(()), np.random.rand, random.random]
@@ -146,14 +146,15 @@ DRAWS = [lambda: torch.rand(()), np.random.rand, random.random]
 @pytest.mark.parametrize("draw", [*DRAWS, np.random.default_rng(0).random])
 def test_a_random_transform_is_refused(draw):
     with pytest.raises(UserError, match="random transforms"):
-        read(DataLoader(Flipped(draw, 0.5), sampler=range(30)), "train", True)
+        read(DataLoader(Flipped(draw)), "train", True)
 
 
 @pytest.mark.parametrize("draw", DRAWS)
-def test_one_too_rare_to_catch_gives_the_same_images_each_time(draw):
-    data, before = Flipped(draw, 0.0012), (torch.get_rng_state(), random.getstate())
+def test_one_that_is_not_caught_gives_the_same_images_each_time(draw, monkeypatch):
+    monkeypatch.setattr("cwbench.data.reading._READ_TWICE", 0)
+    data, before = Flipped(draw), (torch.get_rng_state(), random.getstate())
     rows = read(data, "train", True).rows
-    flipped = [i for i, row in enumerate(rows) if not torch.equal(row.image(), X[i % 20] + i)]
+    flipped = [i for i, row in enumerate(rows) if not torch.equal(row.image(), X[i])]
     assert flipped
     assert torch.equal(torch.get_rng_state(), before[0]) and random.getstate() == before[1]
     draw()
