@@ -50,13 +50,15 @@ def leaderboard(
     ] = View.method,
     format: Annotated[Format, typer.Option(case_sensitive=False)] = Format.table,
     published: Published = False,
+    method: Annotated[str | None, typer.Option(help="Only these methods: a,b,c.")] = None,
 ) -> None:
     """Rank the methods, in one table for each set of comparable runs."""
-    from cwbench.leaderboard import flat, grouping, markup, sources, tables, terminal
+    from cwbench.leaderboard import flat, grouping, latex, markdown, sources, tables, terminal
+    from cwbench.leaderboard.headings import printable
     from cwbench.support.console import warn
 
-    records = sources.select(sources.load(results, published), task, protocol, layer, concepts)
-    boards = grouping.group(records)
+    records = sources.load(results, published)
+    boards = grouping.group(sources.select(records, task, protocol, layer, concepts, method))
     names = sources.split(metrics)
     known = list(dict.fromkeys(name for board in boards for name in board.metrics))
     names = known if names == ["all"] else names
@@ -67,17 +69,21 @@ def leaderboard(
         rows = [row for board in boards for row in flatten(board, names)]
         for board in boards:
             for note in board.notes:
-                warn(f"{note} ({board.heading})")
+                warn(printable(f"{note} ({board.heading})"))
         print(
             flat.to_csv(rows) if format is Format.csv else json.dumps(rows, indent=1) + "\n", end=""
         )
         return
 
-    chosen = names or known[:1]
+    chosen = [(board, name) for board in boards for name in names or board.metrics[:1]]
     if by is View.concept:
-        shown = [tables.by_concept(b, name) for b in boards for name in chosen if b.concepts(name)]
+        shown = [tables.by_concept(board, name) for board, name in chosen if board.concepts(name)]
     elif by is View.layer:
-        shown = [table for name in chosen for table in tables.by_layer(boards, name)]
+        shown = [
+            table
+            for same in grouping.partition(chosen, lambda pair: pair[1])
+            for table in tables.by_layer([board for board, _ in same], same[0][1])
+        ]
     else:
         shown = [tables.overview(board, names or None) for board in boards]
     if names:
@@ -87,4 +93,4 @@ def leaderboard(
     if format is Format.table:
         terminal.print_tables(shown)
     else:
-        print(markup.markdown(shown) if format is Format.markdown else markup.latex(shown), end="")
+        print((markdown.render if format is Format.markdown else latex.render)(shown), end="")

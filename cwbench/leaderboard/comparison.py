@@ -1,7 +1,8 @@
 """Paired comparisons of two methods, or two runs."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from math import isinf
 from pathlib import Path
 from typing import Any
 
@@ -14,13 +15,23 @@ from cwbench.leaderboard.grouping import (
     mixed_sources,
     partition,
 )
+from cwbench.leaderboard.ranks import contest, pairs
 from cwbench.leaderboard.verdicts import Difference, difference
 from cwbench.records import Record, read_record
-from cwbench.records.statistics import Sample
+from cwbench.records.statistics import Sample, has_width
 from cwbench.support.errors import UserError, unknown
 
 Side = list[tuple[Board, Entry]]
 """Where one of the two contestants appears."""
+
+
+@dataclass(frozen=True)
+class InTable:
+    """How the ranks of a table with further rows judge the same difference."""
+
+    pairs: int
+    margin: float
+    clear: bool
 
 
 @dataclass(frozen=True)
@@ -35,6 +46,7 @@ class Comparison:
     seeds: tuple[int, int]
     overall: Difference
     per_concept: dict[str, Difference]
+    in_table: InTable | None
     notes: list[str]
 
     def as_json(self) -> dict[str, Any]:
@@ -53,6 +65,7 @@ class Comparison:
             "seeds_b": self.seeds[1],
             **_fields(self.overall),
             "per_concept": {name: _fields(each) for name, each in self.per_concept.items()},
+            "in_table": asdict(self.in_table) if self.in_table else None,
             "notes": self.notes,
         }
 
@@ -154,23 +167,37 @@ def _disjoint(matches: list[_Match]) -> list[_Match]:
 def _pairs(
     matches: Sequence[_Match], metric: str, concept: str | None = None
 ) -> list[tuple[Sample, Sample]]:
-    pairs = ((m.a.sample(metric, concept), m.b.sample(metric, concept)) for m in matches)
-    return [(a, b) for a, b in pairs if a and b]
+    found = ((m.a.sample(metric, concept), m.b.sample(metric, concept)) for m in matches)
+    return [(a, b) for a, b in found if a and b]
+
+
+def _in_table(match: _Match, metric: str) -> InTable | None:
+    board, direction = match.board, match.board.direction(metric)
+    rows = [i for i, entry in enumerate(board.entries) if entry in (match.a, match.b)]
+    if len(rows) < 2 or direction == "neither":
+        return None
+    held = contest([e.sample(metric) for e in board.entries], board.example.rules, direction)
+    (a, b), count = rows, pairs(len(held.order))
+    if count < 2 or isinf(margin := float(held.margins[a, b])) or not has_width(-margin, margin):
+        return None
+    return InTable(count, margin, bool(held.ahead[a, b] or held.ahead[b, a]))
 
 
 def _comparison(heading: str, matches: list[_Match], metric: str) -> Comparison:
     first = matches[0]
     protocol, direction = first.board.example.rules, first.board.direction(metric)
-    pairs = _pairs(matches, metric)
+    both = _pairs(matches, metric)
     concepts = [match.board.concepts(metric) for match in matches]
     # Every concept counts once in a mean over concepts; otherwise every group does.
     weights = [len(names) for names in concepts] if all(concepts) else None
-    overall = difference(pairs, protocol, direction, weights)
-    seeds = min(len(a.seeds) for a, _ in pairs), min(len(b.seeds) for _, b in pairs)
+    overall = difference(both, protocol, direction, weights)
+    seeds = min(len(a.seeds) for a, _ in both), min(len(b.seeds) for _, b in both)
 
     notes = [note for match in matches for note in match.board.notes]
     notes += mixed_sources([r for match in matches for r in match.a.records + match.b.records])
-    if overall.verdict == "unknown":
+    if undefined := max(sample.undefined for pair in both for sample in pair):
+        notes.append(f"{metric} has no value in {undefined} of the resamplings, so no interval.")
+    elif overall.verdict == "unknown":
         notes.append(f"These runs give no interval for {metric}: it needs seeds that differ.")
     elif min(seeds) == 1:
         notes.append("A single seed leaves out the noise of training.")
@@ -187,6 +214,7 @@ def _comparison(heading: str, matches: list[_Match], metric: str) -> Comparison:
             for name in sorted({name for names in concepts for name in names})
             if (found := _pairs(matches, metric, name))
         },
+        in_table=_in_table(first, metric) if len(matches) == 1 else None,
         notes=list(dict.fromkeys(notes)),
     )
 

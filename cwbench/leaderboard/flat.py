@@ -17,9 +17,13 @@ def rows(board: Board, metrics: Sequence[str] | None = None) -> list[Flat]:
     table = overview(board, metrics or board.metrics)
     flat = []
     for row in table.rows:
-        fields = _identity(board, row.entry) | {"rank": row.rank}
+        best, worst = (row.rank.best, row.rank.worst) if row.rank else (None, None)
+        fields = _identity(board, row.entry) | {"rank": best, "rank_worst": worst}
         for column, cell in zip(table.columns, row.cells, strict=True):
-            _add(fields, column.name, cell)
+            if cell and column.beside:
+                fields[f"{column.beside}_{column.name}"] = cell.estimate.value
+            elif cell:
+                _add(fields, column.name, cell)
         flat.append(fields)
     return flat
 
@@ -31,7 +35,7 @@ def concept_rows(board: Board, metrics: Sequence[str] | None = None) -> list[Fla
         table = by_concept(board, metric)
         for row in table.rows:
             for column, cell in zip(table.columns[1:], row.cells[1:], strict=True):
-                if cell:
+                if cell and not column.beside:
                     start = _identity(board, row.entry) | {"concept": column.name}
                     _add(flat.setdefault((row.entry.key, column.name), start), metric, cell)
     return list(flat.values())
@@ -72,14 +76,17 @@ def _identity(board: Board, entry: Entry) -> Flat:
         "layer_number": record.setup.layer_number,
         "concepts": ",".join(sorted(record.setup.concepts)),
         "seeds": len(entry.seeds),
+        "recipe": record.recipe,
+        "crop_ratio": record.setup.crop_ratio,
+        **(entry.facts.model_dump() if entry.facts else {}),
     }
 
 
-def _add(fields: Flat, metric: str, cell: Cell | None) -> None:
-    if cell is None:
-        return
+def _add(fields: Flat, metric: str, cell: Cell) -> None:
     name = f"{metric}_value" if metric in fields else metric
     fields[name] = cell.estimate.value
     if cell.estimate.low is not None:
         fields |= {f"{metric}_low": cell.estimate.low, f"{metric}_high": cell.estimate.high}
     fields |= {f"{metric}_best": cell.best, f"{metric}_seeds": cell.seeds}
+    if cell.undefined:
+        fields[f"{metric}_undefined"] = cell.undefined

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import TypeVar
+from math import isfinite
+from typing import TypeVar, get_args
 
 import numpy as np
 
 from cwbench.leaderboard.headings import headings, labels
-from cwbench.records import Direction, Record, Score, unpack
-from cwbench.records.statistics import Sample
+from cwbench.records import Direction, Facts, Record, Score, Supervision, unpack
+from cwbench.records.statistics import Sample, has_width
 from cwbench.support.errors import unknown
 from cwbench.support.files import digest
 
@@ -16,6 +17,8 @@ T = TypeVar("T")
 
 HEADLINE: dict[str, Direction] = {
     "purity_auc": "higher",
+    "purity_within_class": "higher",
+    "concept_similarity": "lower",
     "similarity_ratio": "lower",
     "axis_correlation": "lower",
     "score_correlation": "lower",
@@ -23,6 +26,12 @@ HEADLINE: dict[str, Direction] = {
     "balanced_accuracy": "higher",
 }
 """The default columns, with directions for records that state none."""
+
+CONTROL_HEADLINE = (
+    *("cause", "repair", "spill", "collateral", "effect_agreement"),
+    *("purity_auc", "clean_top1"),
+)
+"""The default columns where the true effects are known."""
 
 
 @dataclass(frozen=True)
@@ -46,6 +55,17 @@ class Entry:
     def seeds(self) -> list[int]:
         return sorted({record.seed for record in self.records})
 
+    @property
+    def facts(self) -> Facts | None:
+        """The most that any of the runs was seen to do."""
+        if not (seen := [record.facts for record in self.records if record.facts]):
+            return None
+        return Facts(
+            network="trained" if any(each.network == "trained" for each in seen) else "frozen",
+            supervision=max((each.supervision for each in seen), key=get_args(Supervision).index),
+            axes_per_concept=max(each.axes_per_concept for each in seen),
+        )
+
     def scores(self, metric: str) -> dict[int, Score]:
         """Each seed's newest score, by seed."""
         newest = {r.seed: r.metrics[metric] for r in self.records if metric in r.metrics}
@@ -66,15 +86,25 @@ class Entry:
         if not scores:
             return None
         drawn = [unpack(score.replicates or "") for score in scores.values()]
-        ends = np.array([(score.low, score.high) for score in scores.values()], float).mean(0)
+        ends = np.array([(score.low, score.high) for score in scores.values()], float)
+        low, high = ends.mean(0).tolist()
         return Sample(
             seeds=tuple(scores),
             values=np.array([score.value for score in scores.values()]),
             replicates=np.stack(drawn)
             if len(set(map(len, drawn))) == 1 and len(drawn[0])
             else None,
-            stated=(float(ends[0]), float(ends[1])) if np.isfinite(ends).all() else None,
+            # Release 1 stored an interval of no width where it had none.
+            stated=(low, high) if all(has_width(*each) for each in ends) else None,
         )
+
+    def detail(self, metric: str, key: str) -> Sample | None:
+        """A number in a metric's details under each seed; None unless every seed has it."""
+        scores = self.scores(metric)
+        values = [score.details.get(key) for score in scores.values()]
+        if not values or not all(isinstance(v, int | float) and isfinite(v) for v in values):
+            return None
+        return Sample(tuple(scores), np.array(values, float))
 
 
 @dataclass(frozen=True)
@@ -98,7 +128,17 @@ class Board:
     def metrics(self) -> list[str]:
         """Every metric that some run has, the headline ones first."""
         names = {name for record in self.records for name in record.metrics}
-        return [name for name in HEADLINE if name in names] + sorted(names - set(HEADLINE))
+        first = [*CONTROL_HEADLINE, *HEADLINE] if "cause" in names else list(HEADLINE)
+        return [name for name in dict.fromkeys(first + sorted(names)) if name in names]
+
+    @property
+    def headline(self) -> list[str]:
+        """The metrics that a table shows by default. The first one ranks."""
+        present = self.metrics
+        wanted = set(CONTROL_HEADLINE if "cause" in present else HEADLINE)
+        if "top1" in present:
+            wanted.discard("balanced_accuracy")
+        return [name for name in present if name in wanted] or present
 
     def concepts(self, metric: str) -> list[str]:
         """The concepts for which `metric` has a value of its own."""
@@ -111,7 +151,7 @@ class Board:
 
 
 def group(records: Iterable[Record]) -> list[Board]:
-    """One board for each set of conditions, by task, protocol and layer."""
+    """One board for each set of conditions, by task, recipe, protocol and layer."""
     by_age = sorted(records, key=lambda r: r.finished.timestamp() if r.finished else 0)
     groups = sorted(partition(by_age, _conditions_key), key=lambda runs: _order(runs[-1]))
     titles = headings([runs[-1] for runs in groups])
@@ -180,6 +220,6 @@ def _conditions_key(record: Record, omit: str = "") -> str:
 def _order(record: Record) -> tuple:
     setup = record.setup
     return (
-        *(record.task, setup.data, record.protocol, setup.split, setup.backbone),
+        *(record.task, -record.recipe, setup.data, record.protocol, setup.split, setup.backbone),
         *(setup.layer_number or 0, setup.layer, sorted(setup.concepts), _conditions_key(record)),
     )

@@ -3,13 +3,13 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from cwbench.records import Record
+from cwbench.records import RECIPE, Record
 
 
 def headings(records: Sequence[Record], omit: str = "") -> list[str]:
     """A heading for each table, given one record of each. `omit`: "layer" or "concepts"."""
     texts = [_heading(record, omit) for record in records]
-    kinds = [(r.task, r.protocol, r.setup.backbone, r.setup.split) for r in records]
+    kinds = [(r.task, r.recipe, r.protocol, r.setup.backbone, r.setup.split) for r in records]
     texts = _extend(texts, kinds, [_details(record) for record in records])
     hashes = [
         {"data": r.hashes.data, "weights": r.conditions()["weights"]}
@@ -49,6 +49,7 @@ def _heading(record: Record, omit: str) -> str:
     setup = record.setup
     parts = [
         f"{record.task} ({setup.data})" if setup.data else record.task,
+        _recipe(record),
         f"{record.protocol} protocol",
         "validation split" if setup.split == "validation" else "",
         setup.backbone,
@@ -58,10 +59,16 @@ def _heading(record: Record, omit: str) -> str:
     return "; ".join(filter(None, parts))
 
 
+def _recipe(record: Record) -> str:
+    if record.recipe == RECIPE:
+        return ""
+    return "release 1's recipe" if record.recipe == 1 else f"recipe {record.recipe}"
+
+
 def _details(record: Record) -> dict[str, Any]:
     setup = record.setup
     return (
-        {"weights": setup.weights, "image_size": setup.image_size}
+        {"weights": setup.weights, "image_size": setup.image_size, "crop_ratio": setup.crop_ratio}
         | {f"train.{key}": value for key, value in setup.budget.items()}
         | {f"task.{key}": value for key, value in setup.task_settings.items()}
     )

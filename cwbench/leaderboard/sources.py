@@ -6,7 +6,7 @@ from pathlib import Path
 
 from cwbench.records import Record, read_records
 from cwbench.support.console import say
-from cwbench.support.errors import UserError, unknown
+from cwbench.support.errors import UserError, plain, unknown
 
 
 def published_records() -> list[Record]:
@@ -41,8 +41,9 @@ def select(
     protocol: str | None = None,
     layer: str | None = None,
     concepts: str | None = None,
+    methods: str | None = None,
 ) -> list[Record]:
-    """Records that pass every filter. `concepts`: those with all of these, separated by commas."""
+    """Records that pass every filter: with all of `concepts`, and of any of `methods` (a,b,c)."""
     filters: list[tuple[str, str | None, Callable[[Record], list[str]]]] = [
         ("task", task, lambda record: [record.task]),
         ("protocol", protocol, lambda record: [record.protocol]),
@@ -57,12 +58,20 @@ def select(
             choices = sorted({name for record in records for name in names(record)})
             raise unknown(kind, wanted, choices, "None of the selected records has it.")
         records = kept
-    return records
+    return _of_methods(records, split(methods)) if split(methods) else records
 
 
 def split(names: str | None) -> list[str]:
     """The distinct names in a list with commas."""
     return list(dict.fromkeys(filter(None, map(str.strip, (names or "").split(",")))))
+
+
+def _of_methods(records: list[Record], names: list[str]) -> list[Record]:
+    known = sorted({record.method for record in records})
+    for name in names:
+        if plain(name) not in map(plain, known):
+            raise unknown("method", name, known, "None of the selected records has it.")
+    return [record for record in records if plain(record.method) in map(plain, names)]
 
 
 def _layer_names(record: Record) -> list[str]:

@@ -1,30 +1,43 @@
-"""Boards laid out as rows and columns, with ranks and ties. No format is chosen here."""
+"""Boards laid out as rows and columns, with ranks and marks. No format is chosen here."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate, takewhile
 
-from cwbench.leaderboard.grouping import HEADLINE, Board, Entry, across, mixed_sources
+from cwbench.leaderboard.grouping import Board, Entry, across, mixed_sources
 from cwbench.leaderboard.headings import labels, layer_name
-from cwbench.leaderboard.verdicts import difference, identical
+from cwbench.leaderboard.ranks import Rank, contest
 from cwbench.records import Direction, Protocol
 from cwbench.records.statistics import Estimate, Sample, over_seeds
+
+REFERENCES = {
+    "score_correlation": {"labels": "the correlation between the true labels"},
+    "cause": {"effect_size": "how far the shortcuts move this network's logits"},
+    "repair": {
+        "untouched": "this network's worst group before the edit",
+        "ceiling": "the worst group after training without the shortcuts",
+    },
+}
+"""The numbers in a metric's details that it cannot be read without, and what they are."""
 
 
 @dataclass(frozen=True)
 class Cell:
     estimate: Estimate
     seeds: int
-    best: bool
-    """The best of its column, or tied with it as every better value is."""
-    shared: bool
-    """Identical to another row's, as in a space that both methods read."""
+    best: bool = False
+    """No row is clearly ahead of it, nor of any better value in its column."""
+    undefined: int = 0
+    """The number of resamplings without a value. With any, there is no interval."""
+    seeds_only: bool = False
+    """Whether its interval leaves out the choice of photographs."""
 
 
 @dataclass(frozen=True)
 class Column:
     name: str
     direction: Direction
+    beside: str = ""
+    """For one of the `REFERENCES`, its metric."""
 
 
 @dataclass(frozen=True)
@@ -32,8 +45,8 @@ class Row:
     entry: Entry
     cells: list[Cell | None]
     """One for each column."""
-    rank: int | None
-    """On the first column: one more than the number of rows that are clearly ahead."""
+    rank: Rank | None
+    """On the first column."""
 
 
 @dataclass(frozen=True)
@@ -45,33 +58,33 @@ class Table:
     notes: list[str]
 
 
-Samples = list[Sample | None]
-"""One column's data, row by row."""
+Filled = tuple[Column, list[Sample | None]]
+"""A column with its data, row by row."""
 
 
 def overview(board: Board, metrics: Sequence[str] | None = None) -> Table:
     """A column for each of `metrics` that the board has, ranked by the first."""
     present = board.metrics
-    if metrics is None:
-        metrics = [name for name in present if name in HEADLINE] or present
-        if "top1" in metrics and "balanced_accuracy" in metrics:
-            metrics = [name for name in metrics if name != "balanced_accuracy"]
+    names = board.headline if metrics is None else [name for name in metrics if name in present]
     columns = [
-        (Column(name, board.direction(name)), [entry.sample(name) for entry in board.entries])
-        for name in metrics
-        if name in present
+        filled
+        for name in names
+        for filled in _with_references(Column(name, board.direction(name)), name, board.entries)
     ]
-    return _table(board.heading, board.entries, columns, board.notes)
+    notes = board.notes + [note for name in names for note in _uneven_concepts(board, name)]
+    return _table(board.heading, board.entries, columns, notes)
 
 
 def by_concept(board: Board, metric: str) -> Table:
     """One metric: a column for its overall value, then one for each concept."""
     direction = board.direction(metric)
-    columns = [
-        (Column(name or "overall", direction), [e.sample(metric, name) for e in board.entries])
-        for name in [None, *board.concepts(metric)]
+    columns = _with_references(Column("overall", direction), metric, board.entries)
+    columns += [
+        (Column(name, direction), [entry.sample(metric, name) for entry in board.entries])
+        for name in board.concepts(metric)
     ]
-    return _table(f"{metric} by concept: {board.heading}", board.entries, columns, board.notes)
+    notes = board.notes + _uneven_concepts(board, metric)
+    return _table(f"{metric} by concept: {board.heading}", board.entries, columns, notes)
 
 
 def by_layer(boards: Sequence[Board], metric: str) -> list[Table]:
@@ -87,10 +100,13 @@ def by_layer(boards: Sequence[Board], metric: str) -> list[Table]:
         entries = list(map(Entry, labels(list(keys.values())), records.values()))
         columns, notes = [], mixed_sources(runs)
         for board in family:
-            name = f"layer {layer_name(board.example)}".strip()
-            samples = {entry.key: entry.sample(metric) for entry in board.entries}
-            columns.append((Column(name, board.direction(metric)), list(map(samples.get, keys))))
-            notes += [f"At {name}: {note}" for note in board.notes]
+            column = Column(f"layer {layer_name(board.example)}".strip(), board.direction(metric))
+            here = {entry.key: entry for entry in board.entries}
+            columns += _with_references(column, metric, list(map(here.get, keys)))
+            notes += [
+                f"At {column.name}: {note}"
+                for note in board.notes + _uneven_concepts(board, metric)
+            ]
         tables.append(_table(f"{metric} by layer: {heading}", entries, columns, notes, False))
     return tables
 
@@ -99,57 +115,57 @@ def without_empty_rows(table: Table) -> Table:
     return replace(table, rows=[row for row in table.rows if any(row.cells)])
 
 
+def blocks(columns: Sequence[Column], widths: Sequence[float], room: float) -> list[list[int]]:
+    """The columns' indices in runs that fit `room`. A reference stays beside its metric."""
+    starts = [i for i, column in enumerate(columns) if not column.beside]
+    found: list[list[int]] = [[]]
+    for start, end in zip(starts, [*starts[1:], len(columns)], strict=False):
+        if found[-1] and sum(widths[found[-1][0] : end]) > room:
+            found.append([])
+        found[-1] += range(start, end)
+    return found
+
+
+def _with_references(column: Column, metric: str, entries: Sequence[Entry | None]) -> list[Filled]:
+    filled: list[Filled] = [(column, [e.sample(metric) if e else None for e in entries])]
+    for key in REFERENCES.get(metric, ()):
+        if any(values := [entry.detail(metric, key) if entry else None for entry in entries]):
+            filled.append((Column(key, "neither", beside=metric), values))
+    return filled
+
+
+def _uneven_concepts(board: Board, metric: str) -> list[str]:
+    """A note if the rows' values are not means over the same concepts."""
+    had = [set(s.per_concept) for e in board.entries for s in e.scores(metric).values()]
+    lacking = [name for name in board.concepts(metric) if any(c and name not in c for c in had)]
+    return [f"In some runs, {metric} leaves out {', '.join(lacking)}."] if lacking else []
+
+
 def _table(
-    heading: str,
-    entries: list[Entry],
-    columns: list[tuple[Column, Samples]],
-    notes: list[str],
-    ranked: bool = True,
+    heading: str, entries: list[Entry], columns: list[Filled], notes: list[str], ranked: bool = True
 ) -> Table:
     protocol = entries[0].newest.rules
-    cells = [_cells(samples, protocol, column.direction) for column, samples in columns]
-    order = sorted(range(len(entries)), key=lambda i: entries[i].label)
-    ranks: dict[int, int] = {}
-    if ranked and columns and columns[0][0].direction != "neither":
-        ranks = _ranks(columns[0][1], protocol, columns[0][0].direction)
-        order = [*ranks, *(i for i in order if i not in ranks)]
-    rows = [Row(entries[i], [column[i] for column in cells], ranks.get(i)) for i in order]
+    cells, ranks = [], {}
+    for column, samples in columns:
+        leaders = []
+        if column.direction != "neither":
+            held = contest(samples, protocol, column.direction)
+            leaders = held.leaders()
+            if ranked and not cells:
+                ranks = {row: held.rank(row) for row in held.order}
+        cells.append(
+            [_cell(s, column, protocol, i in leaders) if s else None for i, s in enumerate(samples)]
+        )
+    unranked = sorted(set(range(len(entries))) - set(ranks), key=lambda i: entries[i].label)
+    rows = [
+        Row(entries[i], [column[i] for column in cells], ranks.get(i)) for i in [*ranks, *unranked]
+    ]
     return Table(heading, protocol, [column for column, _ in columns], rows, notes)
 
 
-def _best_first(samples: Samples, direction: Direction) -> dict[int, Sample]:
-    present = [(i, sample) for i, sample in enumerate(samples) if sample]
-    return dict(sorted(present, key=lambda item: item[1].mean, reverse=direction == "higher"))
-
-
-def _tied(a: Sample, b: Sample, protocol: Protocol) -> bool:
-    return identical(a, b) or difference([(a, b)], protocol, "neither").verdict == "tied"
-
-
-def _ranks(samples: Samples, protocol: Protocol, direction: Direction) -> dict[int, int]:
-    """Ranks by row number, best value first."""
-    ordered = _best_first(samples, direction)
-    values = list(ordered.values())
-    ranks = (
-        1 + sum(not _tied(better, sample, protocol) for better in values[:place])
-        for place, sample in enumerate(values)
-    )
-    # A noisy row ties with everything, which must not lift it over a better value.
-    return dict(zip(ordered, accumulate(ranks, max), strict=True))
-
-
-def _cells(samples: Samples, protocol: Protocol, direction: Direction) -> list[Cell | None]:
-    present = list(_best_first(samples, direction).values())
-    contest = direction != "neither" and len(present) > 1
-    leaders = list(takewhile(lambda sample: _tied(sample, present[0], protocol), present))
-    return [
-        Cell(
-            estimate=over_seeds(sample, protocol),
-            seeds=len(sample.seeds),
-            best=contest and any(sample is leader for leader in leaders),
-            shared=any(other is not sample and identical(sample, other) for other in present),
-        )
-        if sample
-        else None
-        for sample in samples
-    ]
+def _cell(sample: Sample, column: Column, protocol: Protocol, best: bool) -> Cell:
+    if column.beside:
+        return Cell(Estimate(sample.mean), len(sample.seeds))
+    estimate = over_seeds(sample, protocol)
+    seeds_only = estimate.low is not None and sample.replicates is None and not sample.stated
+    return Cell(estimate, len(sample.seeds), best, sample.undefined, seeds_only)

@@ -8,9 +8,9 @@ from rich.console import Console
 from rich.table import Table as Grid
 
 from cwbench.leaderboard import wording
-from cwbench.leaderboard.comparison import Comparison
+from cwbench.leaderboard.comparison import Comparison, InTable
 from cwbench.leaderboard.headings import printable
-from cwbench.leaderboard.tables import Column, Table
+from cwbench.leaderboard.tables import Column, Table, blocks
 from cwbench.leaderboard.verdicts import Difference
 
 _METHOD_WIDTH = 15
@@ -24,12 +24,10 @@ def print_tables(tables: Sequence[Table]) -> None:
         for grid in _grids(table, console.width):
             console.print(grid)
             console.print()
-        for note in table.notes:
-            console.print(printable(note), style="yellow")
-        if table.notes:
-            console.print()
+        if notes := wording.notes(table):
+            console.print(*map(printable, notes), sep="\n", end="\n\n", style="yellow")
     sentences = dict.fromkeys(sentence for table in tables for sentence in wording.legend(table))
-    console.print(" ".join(sentences), style="dim")
+    console.print(printable(" ".join(sentences)), style="dim")
 
 
 def print_comparisons(comparisons: Sequence[Comparison]) -> None:
@@ -46,6 +44,8 @@ def print_comparisons(comparisons: Sequence[Comparison]) -> None:
         for concept, difference in comparison.per_concept.items():
             grid.add_row(printable(concept), *_difference(difference))
         console.print(grid)
+        if comparison.in_table:
+            console.print(_in_table(comparison.in_table))
         console.print(f"Seeds: {comparison.seeds[0]} and {comparison.seeds[1]}.", style="dim")
         for note in comparison.notes:
             console.print(printable(note), style="yellow")
@@ -61,9 +61,15 @@ def _grid() -> Grid:
 
 
 def _difference(difference: Difference) -> tuple[str, str, str]:
-    estimate = difference.estimate
-    span = "none" if estimate.low is None else f"{estimate.low:+.4f} to {estimate.high:+.4f}"
-    return f"{estimate.value:+.4f}", f" {span}", f" {difference.verdict}"
+    value, *ends = wording.numbers(difference.estimate, 4, "+")
+    return value, f" {' to '.join(ends) or 'none'}", f" {difference.verdict}"
+
+
+def _in_table(found: InTable) -> str:
+    return (
+        f"Among the table's {found.pairs} pairs, a clear lead needs more than {found.margin:.3g}: "
+        f"this {'is' if found.clear else 'is not'} one."
+    )
 
 
 def _header(column: Column) -> str:
@@ -73,7 +79,7 @@ def _header(column: Column) -> str:
 
 def _grids(table: Table, width: int) -> list[Grid]:
     """The table, continued below itself when its columns do not fit `width`."""
-    ranks = [wording.rank(row, table) for row in table.rows]
+    ranks = [wording.rank(row) for row in table.rows]
     texts = [
         [_header(column)]
         + [
@@ -85,23 +91,19 @@ def _grids(table: Table, width: int) -> list[Grid]:
     widths = [
         min(max(map(cell_len, "\n".join(column).split("\n"))), _HEADER_WIDTH) for column in texts
     ]
-    room = width - max(map(len, ranks)) - _METHOD_WIDTH - len("  seeds")
-    blocks: list[list[int]] = [[]]
-    for i, needed in enumerate(widths):
-        if blocks[-1] and sum(widths[j] + 1 for j in blocks[-1]) + needed + 1 > room:
-            blocks.append([])
-        blocks[-1].append(i)
-
+    facts = [wording.facts(row) for row in table.rows]
+    room = width - max(map(len, ranks)) - max(_METHOD_WIDTH, *map(len, facts)) - len("  seeds")
     grids = []
-    for block in blocks:
+    for block in blocks(table.columns, [needed + 1 for needed in widths], room):
         grid = _grid()
         grid.add_column("#" * any(ranks), no_wrap=True)
-        grid.add_column("method", overflow="fold")
+        grid.add_column("method" + "\nobserved" * any(facts), overflow="fold")
         grid.add_column("seeds", justify="center", no_wrap=True)
         for i in block:
             grid.add_column(texts[i][0], width=widths[i], overflow="fold")
         for line, (row, rank) in enumerate(zip(table.rows, ranks, strict=True), 1):
             cells = (texts[i][line] for i in block)
-            grid.add_row(rank, printable(row.entry.label), wording.seeds(row), *cells)
+            method = f"{printable(row.entry.label)}\n{facts[line - 1]}".strip()
+            grid.add_row(rank, method, wording.seeds(row), *cells)
         grids.append(grid)
     return grids

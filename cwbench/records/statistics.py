@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property, reduce
+from math import hypot
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from cwbench.records.protocols import Protocol
 
 DRAWS = 300
 PARTS = 5
+ERROR_RATE = 0.05
 _SEED = 0
 _EDGE = 1e-6
 _CHUNK = 2**22
@@ -58,22 +60,32 @@ def interval(
     protocol: Protocol,
     bounded: bool,
     groups: int | None = None,
-) -> tuple[float, float]:
+) -> tuple[float, float] | tuple[None, None]:
     """One run's 95% interval (`fair`), or ± one standard deviation over the parts (`paper`).
 
-    `bounded` says that the metric lies in [0, 1], and `groups` is the number of test photographs.
-    With fewer than two finite replicates the interval has no width.
+    `bounded` says that the metric lies in [0, 1]. There is no interval if a replicate is not
+    finite, or if all agree. A perfect score is perfect in every draw, so it gets Clopper and
+    Pearson's bound from `groups`, the number of photographs that it rests on.
     """
     replicates = np.asarray(replicates, float)
-    replicates = replicates[np.isfinite(replicates)]
-    if len(replicates) < 2:
-        return float(value), float(value)
+    if len(replicates) < 2 or not np.isfinite(replicates).all():
+        return None, None
     spread = _half_width(replicates) if protocol.bootstrap else replicates.std(ddof=1)
     if not bounded:
-        return float(value - spread), float(value + spread)
-    if protocol.bootstrap:
-        return _on_logit_scale(value, spread)
-    return float(max(value - spread, 0)), float(min(value + spread, 1))
+        low, high = value - spread, value + spread
+    elif not protocol.bootstrap:
+        low, high = max(value - spread, 0), min(value + spread, 1)
+    elif spread < _EDGE and groups and not _EDGE < value < 1 - _EDGE:
+        reach = 1 - (ERROR_RATE / 2) ** (1 / groups)
+        low, high = max(value - reach, 0), min(value + reach, 1)
+    else:
+        low, high = _on_logit_scale(value, spread)
+    return (float(low), float(high)) if has_width(low, high) else (None, None)
+
+
+def has_width(low: float, high: float) -> bool:
+    """Whether the ends differ by more than the rounding of float32 replicates."""
+    return high - low > 2 * _EDGE * max(1, abs(high))
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,6 +104,11 @@ class Sample:
     def mean(self) -> float:
         return float(self.values.mean())
 
+    @cached_property
+    def undefined(self) -> int:
+        """The number of resamplings under which some seed has no value."""
+        return 0 if self.replicates is None else int((~np.isfinite(self.replicates)).any(0).sum())
+
 
 @dataclass(frozen=True)
 class Estimate:
@@ -102,6 +119,14 @@ class Estimate:
     high: float | None = None
 
 
+@dataclass(frozen=True)
+class Noise:
+    """Half-widths of a 95% interval, one for each source. They add in squares (Banerjee)."""
+
+    photographs: float
+    seeds: float
+
+
 Terms = Sequence[tuple[float, Sample]]
 """Samples from the same test set, each with its coefficient in a sum."""
 
@@ -109,45 +134,56 @@ Terms = Sequence[tuple[float, Sample]]
 def over_seeds(sample: Sample, protocol: Protocol) -> Estimate:
     """The mean: with a 95% interval over photographs and seeds, or the paper's deviation."""
     value, replicates = sample.mean, sample.replicates
-    if sample.stated and (
-        len(sample.seeds) == 1 or (not protocol.bootstrap and replicates is None)
-    ):
-        return Estimate(value, *sample.stated)
-    bounded = replicates is not None and not ((replicates < 0) | (replicates > 1)).any()
+    if sample.undefined:
+        return Estimate(value)
+    stated = Estimate(value, *sample.stated or ())
+    if sample.stated and len(sample.seeds) == 1:
+        return stated
+    bounded = replicates is not None and abs(replicates - 0.5).max() < 0.5 + _EDGE
     if not protocol.bootstrap:
-        if replicates is None or np.isfinite(replicates).all(0).sum() < 2:
-            return Estimate(value)
+        if replicates is None:
+            return stated
         return Estimate(value, *interval(value, replicates.mean(0), protocol, bounded))
     total = weighted_sum([(1, sample)], protocol)
-    if bounded and total.high is not None:
-        return Estimate(value, *_on_logit_scale(value, total.high - value))
-    return total
+    if total.high is None:
+        return stated
+    return Estimate(value, *_on_logit_scale(value, total.high - value)) if bounded else total
 
 
 def weighted_sum(terms: Terms, protocol: Protocol) -> Estimate:
-    """A sum of means, such as a difference, with a 95% interval over photographs and seeds.
-
-    Each source of noise has its own quantile, and the half-widths add in squares (Banerjee's
-    interval). Samples with the same seeds are paired seed by seed; others count as independent.
-    """
+    """A sum of means, such as a difference, with a 95% interval over photographs and seeds."""
     value = sum(weight * sample.mean for weight, sample in terms)
+    found = noise(terms, protocol)
+    half = hypot(found.photographs, found.seeds) if found else 0
+    if not has_width(value - half, value + half):
+        return Estimate(value)  # Runs that agree exactly say nothing of other photographs.
+    return Estimate(value, value - half, value + half)
+
+
+def noise(terms: Terms, protocol: Protocol) -> Noise | None:
+    """Of a sum of means; None if the runs do not tell.
+
+    Samples with the same seeds are paired seed by seed; others count as independent.
+    """
+    if any(sample.undefined for _, sample in terms):
+        return None
     drawn = _paired_replicates(terms)
     per_part = 1 / drawn[0].shape[1] if drawn and not protocol.bootstrap else 1
     if drawn:
         total = reduce(np.add, (rows.sum(0) / len(rows) for rows in drawn))
         if protocol.bootstrap:
-            squares = _half_width(total) ** 2
+            photographs = _half_width(total)
         else:
-            squares = student_95(len(total) - 1) ** 2 * per_part * _variance(total)
+            photographs = student(len(total) - 1) * (per_part * _variance(total)) ** 0.5
     elif all(sample.stated for _, sample in terms):
-        widen = student_95(PARTS - 1) / PARTS**0.5 if not protocol.bootstrap else 1
-        squares = sum(
-            (widen * w * (s.stated[1] - s.stated[0]) / 2) ** 2 for w, s in terms if s.stated
-        )
+        widen = student(PARTS - 1) / PARTS**0.5 if not protocol.bootstrap else 1
+        halves = (w * (s.stated[1] - s.stated[0]) / 2 for w, s in terms if s.stated)
+        photographs = widen * hypot(*halves)
     elif all(len(sample.seeds) > 1 for _, sample in terms):
-        squares = 0.0
+        photographs = 0
     else:
-        return Estimate(value)
+        return None
+    squares = 0.0
     for seeds in {sample.seeds for _, sample in terms if len(sample.seeds) > 1}:
         paired = [i for i, (_, sample) in enumerate(terms) if sample.seeds == seeds]
         variance = _variance(reduce(np.add, (terms[i][0] * terms[i][1].values for i in paired)))
@@ -156,20 +192,23 @@ def weighted_sum(terms: Terms, protocol: Protocol) -> Estimate:
             rows = reduce(np.add, (drawn[i] for i in paired))
             counted = _variance(rows - rows.sum(0) / len(rows)) / (len(seeds) - 1)
             variance = max(variance - per_part * counted, 0)
-        squares += student_95(len(seeds) - 1) ** 2 * variance / len(seeds)
-    half = float(squares**0.5)
-    if half < _EDGE and not drawn:
-        return Estimate(value)  # Seeds that agree exactly say nothing of other photographs.
-    return Estimate(value, value - half, value + half)
+        squares += student(len(seeds) - 1) ** 2 * variance / len(seeds)
+    return Noise(photographs, squares**0.5)
+
+
+def widening(comparisons: int, protocol: Protocol) -> float:
+    """Bonferroni's factor: how much wider intervals must be for all of them to hold at once."""
+    degrees = DRAWS if protocol.bootstrap else PARTS - 1
+    return student(degrees, ERROR_RATE / max(comparisons, 1)) / student(degrees)
 
 
 @cache
-def student_95(degrees: int) -> float:
-    """Student's two-sided 95% quantile. Importing SciPy would slow the leaderboard by a third."""
+def student(degrees: int, error_rate: float = ERROR_RATE) -> float:
+    """Student's two-sided quantile. Importing SciPy would slow the leaderboard by a third."""
     # With t = √degrees · tan θ, the density of θ is proportional to cos θ ** (degrees − 1).
     edges = np.linspace(0, np.pi / 2, 4001)
     mass = np.cumsum(np.cos((edges[1:] + edges[:-1]) / 2) ** (degrees - 1))
-    return float(degrees**0.5 * np.tan(np.interp(0.95 * mass[-1], mass, edges[1:])))
+    return float(degrees**0.5 * np.tan(np.interp((1 - error_rate) * mass[-1], mass, edges[1:])))
 
 
 def _half_width(draws: np.ndarray) -> float:
@@ -184,18 +223,14 @@ def _half_width(draws: np.ndarray) -> float:
         return 0.0
     squared_skewness = (centred**2 @ centred / len(draws)) ** 2 / variance**3
     photographs = round(4 / max(squared_skewness, 4 / DRAWS))
-    return student_95(max(photographs, 2)) * float(variance**0.5)
+    return student(max(photographs, 2)) * float(variance**0.5)
 
 
 def _paired_replicates(terms: Terms) -> list[np.ndarray]:
-    """Each term's weighted replicates, where all have a value; empty if they cannot be paired."""
+    """Each term's weighted replicates; empty if they cannot be paired."""
     drawn = [w * sample.replicates for w, sample in terms if sample.replicates is not None]
-    if len(drawn) < len(terms) or len({rows.shape[1] for rows in drawn}) > 1:
-        return []
-    finite = np.isfinite(np.concatenate(drawn))
-    if not finite.all():
-        drawn = [rows[:, finite.all(0)] for rows in drawn]
-    return drawn if drawn[0].shape[1] > 1 else []
+    lengths = {rows.shape[1] for rows in drawn}
+    return drawn if len(drawn) == len(terms) and len(lengths) == 1 and min(lengths) > 1 else []
 
 
 def _variance(values: np.ndarray) -> float:

@@ -103,6 +103,7 @@ def prominence(board: Board) -> tuple:
     record = board.example
     return (
         record.setup.split == "test",
+        record.recipe,
         record.protocol == "fair",
         len(board.entries),
         record.setup.layer_number or 0,

@@ -62,7 +62,9 @@ def purity_against_accuracy(board: Board, palette: Palette) -> Exhibits:
     points.sort(key=lambda point: -point[2].value)
     add_legend(figure, [Series(entry.label, palette[entry], {}) for entry, *_ in points])
     rows = [{"method": e.label} | fields(accuracy, x) | fields(PURITY, y) for e, x, y in points]
-    caption = "Up and to the right is better. Post-hoc methods share a network, and its accuracy."
+    caption = (
+        "Up and to the right is better. Methods that leave it frozen share a network's accuracy."
+    )
     caption += f" {INTERVALS[board.example.protocol]}"
     yield Exhibit("purity-against-accuracy", "Purity against accuracy", caption, figure, rows)
 

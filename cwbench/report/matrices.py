@@ -32,8 +32,6 @@ class Detailed:
         first, *others = self.entries
         if not others:
             return first.label
-        if all(entry.newest.family == "post-hoc" for entry in self.entries):
-            return f"{len(self.entries)} post-hoc methods"
         return f"{first.label} and {len(others)} more"
 
     def rows(self, cells: Sequence[Flat]) -> list[Flat]:

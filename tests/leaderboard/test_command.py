@@ -5,10 +5,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from cwbench.leaderboard import sources
-from cwbench.records import write_record
+from cwbench.records import RECIPE, pack, write_record
 from cwbench.support.errors import UserError
 
 FORMATS = ["table", "markdown", "csv", "latex", "json"]
@@ -117,9 +118,71 @@ def test_names_stay_text(save, cli, name, markdown, latex):
 
 @pytest.mark.parametrize("format", FORMATS)
 def test_control_characters_never_reach_the_output(save, cli, format):
-    save("a\x1b[2J\nb")
+    name = "a\x1b[2J\nb\u202e"
+    for day in (0, 1):
+        save(name, concepts=(name,), task=name, day=day, hashes={"method": str(day)})
+    for view in ("method", "concept"):
+        text = cli("leaderboard", "--format", format, "--by", view).output
+        assert "older source" in text
+        assert not any(part in text for part in ("\x1b", "J\nb", "\u202e"))
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_rows_state_what_was_observed_and_the_labels_own_correlation(save, cli, format):
+    metrics = {"score_correlation": {"value": 0.2, "details": {"labels": 0.123}}}
+    for seed, network in enumerate(["trained", "frozen"]):
+        facts = {"network": network, "supervision": "pairs", "axes_per_concept": 4}
+        save("das", seed=seed, recipe=RECIPE, facts=facts, metrics=metrics)
     text = cli("leaderboard", "--format", format).stdout
-    assert "\x1b" not in text and "\nb" not in text
+    assert "0.123" in text and "labels" in text
+    assert "trained, pairs, 4" in text or format in ("csv", "json")
+    save("old")
+    new, old = rows(cli)
+    assert (
+        new.items() >= (facts | {"network": "trained", "score_correlation_labels": 0.123}).items()
+    )
+    assert (new["recipe"], old["recipe"]) == (RECIPE, 1) and "network" not in old
+
+
+def test_a_task_with_known_effects_leads_with_control(save, cli):
+    for name, cause, untouched in (("a", 0.2, 0.3), ("b", 0.9, 0.4)):
+        values = dict.fromkeys(["spill", "collateral", "effect_agreement", "clean_top1"], 0.5)
+        metrics = {metric: {"value": value} for metric, value in values.items()}
+        metrics["cause"] = {"value": cause, "direction": "higher", "details": {"effect_size": 7}}
+        metrics["repair"] = {"value": 0.6, "details": {"untouched": untouched, "ceiling": 0.8}}
+        save(name, task="planted", metrics=metrics)
+    lines = cli("leaderboard", "--format", "markdown").stdout.splitlines()
+    header, _, first = ([cell.strip() for cell in line.split("|")[2:-1]] for line in lines[2:5])
+    assert header[2:] == [
+        *("cause ↑", "effect_size", "repair", "untouched", "ceiling", "spill", "collateral"),
+        *("effect_agreement", "purity_auc ↑", "clean_top1"),
+    ]
+    assert first[:7] == ["b", "1", "0.900", "7.000", "0.600", "0.400", "0.800"]
+    assert [row["repair_untouched"] for row in rows(cli)] == [0.4, 0.3]
+
+
+@pytest.mark.parametrize(
+    ("low", "high", "shown"),
+    [(0.8801, 0.8803, "0.8802 (.8801–.8803) |"), (0.8802, 0.8802, "0.880 |")],
+)
+def test_no_printed_interval_has_zero_width(save, cli, low, high, shown):
+    save("a", metrics={"top1": {"value": 0.8802, "low": low, "high": high}})
+    assert shown in cli("leaderboard", "--format", "markdown").stdout
+    assert ("top1_low" in rows(cli)[0]) == (low < high)
+
+
+def test_a_part_without_a_value_is_named_and_gives_no_lead(save, cli):
+    parts = pack(np.array([np.nan, 0.98, 0.99, 0.99, 1]))
+    stored = {"value": 0.99, "low": 0.98, "high": 1, "replicates": parts}
+    save("a", protocol="paper", metrics={"purity_auc": stored})
+    save("b", 0.5, protocol="paper")
+    row = rows(cli)[0]
+    assert "purity_auc_low" not in row and (row["purity_auc_undefined"], row["rank_worst"]) == (
+        1,
+        2,
+    )
+    assert "no value in 1 of the test set's parts" in cli("leaderboard").stdout
+    assert "no value in 1 of the resamplings" in cli("compare", "a", "b").stdout
 
 
 def test_filters(save, cli):
@@ -128,9 +191,11 @@ def test_filters(save, cli):
         (["--layer", "8"], "b"),
         (["--layer", "block16.bn1", "--task", "Places-COCO"], "a"),
         (["--protocol", "paper"], "c"),
+        (["--method", "B"], "b"),
         (["--concepts", "car, bus"], "c"),
     ]:
         assert [row["method"] for row in rows(cli, *options)] == [method]
+    assert [row["method"] for row in rows(cli, "--method", "c, a,")] == ["a", "c"]
 
 
 @pytest.mark.parametrize(
@@ -138,6 +203,7 @@ def test_filters(save, cli):
     [
         (["--task", "places"], "Did you mean places-coco"),
         (["--metrics", "purity"], "Did you mean purity_auc"),
+        (["--method", "cw,cww"], "Unknown method 'cww'. Did you mean cw"),
         (["--layer", "3"], "Unknown layer '3'"),
         (["--results", "nowhere"], "no folder nowhere"),
         (["--results", "results/places-coco"], "No records in"),

@@ -44,6 +44,26 @@ def test_verdicts(save, cli, arguments, verdict):
     assert f": {verdict}\n" in cli("compare", *arguments).stdout
 
 
+def test_a_lead_of_one_pair_need_not_be_clear_in_a_table_of_many(save, cli):
+    save("a", 0.9), save("b", 0.893)
+    assert compared(cli, "a", "b")[0]["in_table"] is None
+    for i in range(10):
+        save(f"other{i}", 0.5 + i / 50)
+    (found,) = compared(cli, "a", "b")
+    margin = pytest.approx(1.729 * (found["high"] - found["difference"]), rel=1e-3)
+    assert found["verdict"] == "ahead"
+    assert found["in_table"] == {"pairs": 66, "margin": margin, "clear": False}
+    assert "66 pairs" in cli("compare", "a", "b").stdout
+    first, second, *_ = json.loads(cli("leaderboard", "--format", "json").stdout)
+    assert [(row["rank"], row["rank_worst"]) for row in (first, second)] == [(1, 2), (1, 2)]
+
+
+def test_identical_runs_have_no_interval_of_their_difference(save, cli):
+    save("a")
+    (found,) = compared(cli, "a", "a")
+    assert (found["verdict"], found["low"], found["high"]) == ("tied", None, None)
+
+
 def test_without_replicates_the_stated_intervals_count_as_independent(save, cli):
     for name, value in (("a", 0.9), ("b", 0.88)):
         save(

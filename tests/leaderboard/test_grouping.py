@@ -2,13 +2,19 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from cwbench.leaderboard import wording
 from cwbench.leaderboard.grouping import group
 from cwbench.leaderboard.tables import by_concept, by_layer, overview
+from cwbench.records import RECIPE
 
 
 def only_table(records, metrics=None):
     (board,) = group(records)
     return overview(board, metrics)
+
+
+def ranks(table):
+    return [(row.entry.label, wording.rank(row)) for row in table.rows]
 
 
 def column(table, name):
@@ -22,6 +28,8 @@ def column(table, name):
         ({"task": "isic"}, "isic"),
         ({"protocol": "paper"}, "paper protocol"),
         ({"layer": 8}, "layer 8"),
+        ({"recipe": 99}, "recipe 99"),
+        ({"setup": {"crop_ratio": 0.875}}, "crop_ratio=0.875"),
         ({"concepts": ("bed", "bus")}, "bed, bus"),
         ({"setup": {"split": "validation"}}, "validation split"),
         ({"setup": {"backbone": "resnet50"}}, "resnet50"),
@@ -37,6 +45,11 @@ def test_other_conditions_get_a_table_whose_heading_says_why(record, change, sho
     boards = group([record("cw"), record("tcav", **change)])
     headings = {board.entries[0].label: board.heading for board in boards}
     assert len(boards) == 2 and shown in headings["tcav"] and shown not in headings["cw"]
+
+
+def test_release_1s_records_come_after_todays_in_a_table_that_says_so(record):
+    new, old = group([record("cw"), record("cw", recipe=RECIPE)])
+    assert "release 1's recipe" in old.heading and "recipe" not in new.heading
 
 
 def test_the_order_of_concepts_does_not_split_a_table(record):
@@ -91,37 +104,50 @@ def test_ties_follow_the_paired_difference_not_the_overlap_of_intervals(record, 
     table = only_table([record(name, p, protocol=protocol) for name, p in purities.items()])
     cells = column(table, "purity_auc")
     assert cells["c"].estimate.high > cells["a"].estimate.low
-    assert [(row.entry.label, row.rank) for row in table.rows] == [("a", 1), ("b", 1), ("c", 3)]
+    assert ranks(table) == [("a", "1–2"), ("b", "1–2"), ("c", "3")]
     assert [cell.best for cell in cells.values()] == [True, True, False]
 
 
 def test_noise_between_seeds_turns_a_lead_into_a_tie(record):
-    def ranks(purities):
+    def of(purities):
         runs = [record("a", p, seed) for seed, p in enumerate(purities)]
-        return [row.rank for row in only_table(runs + [record("b", 0.8, s) for s in range(3)]).rows]
+        return ranks(only_table(runs + [record("b", 0.8, s) for s in range(3)]))
 
-    assert ranks([0.82, 0.82, 0.82]) == [1, 2]
-    assert ranks([0.79, 0.82, 0.85]) == [1, 1]
+    assert of([0.82, 0.82, 0.82]) == [("a", "1"), ("b", "2")]
+    assert of([0.79, 0.82, 0.85]) == [("a", "1–2"), ("b", "1–2")]
 
 
-def test_noise_never_lifts_a_row_over_a_better_value(record):
+def test_a_noisy_row_may_hold_any_place_and_is_not_marked_over_a_better_value(record):
     purities = {"a": [0.9, 0.9], "b": [0.8, 0.8], "noisy": [0.45, 0.65]}
+    purities |= {"c": [0.7, 0.7], "d": [0.6, 0.6]}
     runs = [record(name, p, seed) for name in purities for seed, p in enumerate(purities[name])]
     table = only_table(runs)
-    assert [(row.entry.label, row.rank) for row in table.rows] == [("a", 1), ("b", 2), ("noisy", 2)]
-    assert [cell.best for cell in column(table, "purity_auc").values()] == [True, False, False]
+    assert [rank for _, rank in ranks(table)] == ["1–2", "2–3", "3–4", "4–5", "1–5"]
+    assert [cell.best for cell in column(table, "purity_auc").values()] == [True] + [False] * 4
 
 
-def test_post_hoc_methods_tie_on_their_space_whatever_their_seeds(record):
-    table = only_table([record("cw"), record("tcav"), record("ibd"), record("ibd", seed=1)])
-    marks = {name: (c.best, c.shared) for name, c in column(table, "similarity_ratio").items()}
-    assert marks == {"cw": (True, False), "tcav": (False, True), "ibd": (False, True)}
+def test_an_unknown_comparison_is_never_a_lead(record):
+    table = only_table([record("cw"), record("tcav"), record("ibd")], ["similarity_ratio"])
+    assert ranks(table) == [("cw", "1–3"), ("ibd", "1–3"), ("tcav", "1–3")]
+    assert not any(cell.best for cell in column(table, "similarity_ratio").values())
+
+
+def test_rows_that_agree_on_their_common_seeds_tie(record):
+    runs = [record(name, seed=seed) for name in "ab" for seed in (0, 1)]
+    runs += [record("b", seed=seed) for seed in range(2, 9)]
+    assert ranks(only_table(runs, ["similarity_ratio"])) == [("a", "1–2"), ("b", "1–2")]
 
 
 def test_the_first_metric_ranks_in_its_direction_and_rows_without_it_come_last(record):
-    runs = [record("a", metrics={"similarity_ratio": None}), record("b"), record("cw", 0.5)]
-    rows = only_table(runs, ["similarity_ratio", "top1"]).rows
-    assert [(row.entry.label, row.rank) for row in rows] == [("cw", 1), ("b", 2), ("a", None)]
+    runs = [record("a", metrics={"score_correlation": None}), record("b", 0.5), record("c")]
+    table = only_table(runs, ["score_correlation", "top1"])
+    assert ranks(table) == [("c", "1"), ("b", "2"), ("a", "")]
+
+
+def test_a_concept_that_some_runs_leave_out_is_named(record):
+    partial = {"purity_auc": {"value": 0.9, "per_concept": {"bed": 0.9}}}
+    table = only_table([record("a"), record("b", metrics=partial)])
+    assert table.notes == ["In some runs, purity_auc leaves out boat."]
 
 
 def test_views_by_concept_and_by_layer(record):

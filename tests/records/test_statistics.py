@@ -12,9 +12,10 @@ from cwbench.records.statistics import (
     interval,
     over_seeds,
     resample,
-    student_95,
+    student,
     weighted_auc,
     weighted_sum,
+    widening,
 )
 
 
@@ -60,20 +61,58 @@ def test_the_five_parts_split_the_photographs_evenly(groups):
     assert np.ptp(parts[:, first].sum(1)) <= 1
 
 
-def test_the_paper_gives_one_standard_deviation_over_the_parts_that_have_a_value():
-    parts = np.array([0.7, np.nan, 0.8, 0.9, np.nan])
+def test_the_paper_gives_one_standard_deviation_over_the_parts():
+    parts = np.array([0.7, 0.7, 0.8, 0.9, 0.9])
     assert interval(0.8, parts, PAPER, True) == pytest.approx((0.7, 0.9))
 
 
-@given(st.floats(0, 1), st.lists(st.floats(0, 1), max_size=9), st.sampled_from([FAIR, PAPER]))
-def test_a_bounded_interval_holds_its_value_and_stays_in_bounds(value, replicates, protocol):
-    low, high = interval(value, np.array(replicates), protocol, True)
-    assert 0 <= low <= value + 1e-12 and value - 1e-12 <= high <= 1
+@pytest.mark.parametrize("protocol", [FAIR, PAPER])
+@pytest.mark.parametrize("gap", [np.nan, np.inf])
+def test_one_replicate_without_a_value_leaves_no_interval(protocol, gap):
+    whole = np.random.default_rng(0).normal(0.8, 0.01, (3, 5))
+    holed = whole.copy()
+    holed[1, 2] = gap
+    assert interval(0.8, holed[1], protocol, True, groups=50) == (None, None)
+    a, b = (Sample((0, 1, 2), whole.mean(1), rows, (0.7, 0.9)) for rows in (holed, whole))
+    assert a.undefined == 1 and over_seeds(a, protocol).low is None
+    assert weighted_sum([(1, a), (-2, b)], protocol).low is None
+    assert over_seeds(b, protocol).low is not None
+
+
+@pytest.mark.parametrize("photographs", [1, 12, 2000])
+def test_a_perfect_score_gets_clopper_and_pearsons_bound(photographs):
+    rounded = np.float32(1) + np.float32(1e-7) * np.random.default_rng(0).integers(-1, 2, 300)
+    for value, draws in ((1, rounded), (0, np.zeros(300))):
+        exact = stats.binomtest(value * photographs, photographs).proportion_ci()
+        ends = interval(value, draws, FAIR, True, groups=photographs)
+        assert ends == pytest.approx(tuple(exact))
+        mean = over_seeds(Sample((0, 1), np.full(2, value), np.tile(draws, (2, 1)), ends), FAIR)
+        assert (mean.low, mean.high) == ends
+        assert interval(value, draws, FAIR, True) == (None, None)
+
+
+@given(
+    st.floats(0, 1),
+    st.lists(st.floats(0, 1), max_size=9),
+    st.sampled_from([FAIR, PAPER]),
+    st.none() | st.integers(1, 10**7),
+)
+def test_a_bounded_interval_has_a_width_and_holds_its_value(value, replicates, protocol, groups):
+    low, high = interval(value, np.array(replicates), protocol, True, groups)
+    if low is not None:
+        assert 0 <= low <= value + 1e-12 and value - 1e-12 <= high <= 1 and high - low > 1e-6
+
+
+@pytest.mark.parametrize("pairs", [1, 6, 66, 4950])
+def test_the_widening_is_bonferronis(pairs):
+    for protocol, degrees in ((FAIR, 300), (PAPER, 4)):
+        wide, plain = stats.t.isf([0.025 / pairs, 0.025], degrees)
+        assert widening(pairs, protocol) == pytest.approx(wide / plain, rel=1e-3)
 
 
 @pytest.mark.parametrize("degrees", [1, 2, 4, 9, 100, 300])
 def test_students_quantile_equals_scipys(degrees):
-    assert student_95(degrees) == pytest.approx(stats.t.ppf(0.975, degrees), rel=1e-5)
+    assert student(degrees) == pytest.approx(stats.t.ppf(0.975, degrees), rel=1e-5)
 
 
 def test_the_bootstrap_of_a_mean_gives_the_textbook_interval():
@@ -104,10 +143,9 @@ def test_different_seeds_count_as_independent():
 
 def test_the_papers_parts_give_the_paired_t_interval():
     a, b = np.random.default_rng(0).random((2, 1, 5))
-    a[0, 2] = b[0, 2] = np.nan
-    terms = [(sign, Sample((0,), np.nanmean(x, 1), x)) for sign, x in ((1, a), (-1, b))]
+    terms = [(sign, Sample((0,), x.mean(1), x)) for sign, x in ((1, a), (-1, b))]
     gap = weighted_sum(terms, PAPER)
-    expected = stats.ttest_rel(a[0], b[0], nan_policy="omit").confidence_interval()
+    expected = stats.ttest_rel(a[0], b[0]).confidence_interval()
     assert (gap.low, gap.high) == pytest.approx(expected, 1e-4)
 
 
@@ -117,7 +155,10 @@ def test_seeds_that_agree_do_not_narrow_the_interval():
     assert (mean.low, mean.high) == pytest.approx(interval(0.9, replicates, FAIR, True))
 
 
-@pytest.mark.parametrize("values", [[0.4], [0.4, 0.4]])
-def test_no_interval_is_made_up(values):
-    mean = over_seeds(Sample(tuple(range(len(values))), np.array(values)), FAIR)
-    assert (mean.value, mean.low, mean.high) == (0.4, None, None)
+@pytest.mark.parametrize("protocol", [FAIR, PAPER])
+@pytest.mark.parametrize("seeds", [1, 3])
+@pytest.mark.parametrize("drawn", [False, True])
+def test_no_interval_is_made_up(protocol, seeds, drawn):
+    replicates = np.full((seeds, 5), 0.5) if drawn else None
+    mean = over_seeds(Sample(tuple(range(seeds)), np.full(seeds, 0.5), replicates), protocol)
+    assert (mean.value, mean.low, mean.high) == (0.5, None, None)

@@ -155,7 +155,7 @@ def test_the_numbers_are_the_records(site):
 
 def test_the_page_marks_ties_escapes_names_and_says_what_is_absent(site):
     text = page(site)
-    assert text.count(">1=</td>") == 2
+    assert text.count(">1–2</td>") == 2
     assert text.count("<script>") == 1 and "<b>task" not in text
     assert "--metrics importance,axis_importance,attribution" in text
     assert "need the task's data" in html.unescape(text)
@@ -193,7 +193,7 @@ def test_methods_that_share_a_space_share_a_heat_map_in_their_own_order_of_conce
     (board,) = group([other, *(record(m, 0.9, metrics=detailed(0.9)) for m in ("lda", "probe"))])
     with styled():
         (exhibit,) = matrices.similarity(board)
-    assert [axes.get_title() for axes in exhibit.figure.axes[:-1]] == ["cw", "2 post-hoc methods"]
+    assert [axes.get_title() for axes in exhibit.figure.axes[:-1]] == ["cw", "lda and 1 more"]
     assert [(row["method"], row["a"]) for row in exhibit.rows[::9]] == [
         ("cw", SCRIPT),
         ("lda; probe", "=1+1"),
