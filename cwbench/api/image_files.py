@@ -11,11 +11,12 @@ import json
 import math
 import os
 import stat
+import threading
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO, Self
@@ -33,8 +34,11 @@ from cwbench.support.folders import cache_folder
 
 MAX_PIXELS = 150_000_000
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
-# What Pillow's decoders raise on a damaged file.
-_DAMAGE = (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError)
+# What Pillow's decoders raise on a damaged file, or on one too large for the memory that is left.
+_DAMAGE = (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError, MemoryError)
+# Larger images are decoded one at a time, or sixteen threads might each hold 600 MB.
+_LARGE_PIXELS = 16_000_000
+_LARGE = threading.Lock()
 # A file system's clock may tick this slowly, so a younger file could change again unnoticed.
 _SETTLED_NS = 2_000_000_000
 _CHUNK = 1024
@@ -118,25 +122,28 @@ class ImageFiles(Images):
         return Scan(found[:, 0], found[:, 1:], problems)
 
     def read(self, index: int, size: int) -> Tensor:
-        path = self.path(index)
         try:
-            if self._boxes is None:
-                image = _decode(path, self._upright, at_least=round(2 * size / self._ratio))
-            else:
-                photograph = _decode_recent(path, self._upright, _stamp(path.stat()))
-                image = photograph.crop(tuple(self._boxes[index].tolist()))
+            image = self._resized(index, size)
         except _DAMAGE as error:
+            cure = "Shrink" if isinstance(error, MemoryError) else "Replace"
             raise UserError(
-                f"Cannot read {path}: {_reason(error)}. Replace or remove it."
+                f"Cannot read {self.path(index)}: {_reason(error)}. {cure} or remove it."
             ) from None
-        if self._squeeze or self._boxes is not None:
-            image = image.resize((size, size), Image.Resampling.BILINEAR)
-        else:
-            side = self._ratio * min(image.size)
-            left, top = ((length - side) / 2 for length in image.size)
-            box = left, top, left + side, top + side
-            image = image.resize((size, size), Image.Resampling.BILINEAR, box)
         return torch.from_numpy(np.asarray(image).transpose(2, 0, 1).copy())
+
+    def _resized(self, index: int, size: int) -> Image.Image:
+        path = self.path(index)
+        if self._boxes is None:
+            image = _decode(path, self._upright, at_least=round(2 * size / self._ratio))
+        else:
+            photograph = _decode_recent(path, self._upright, _stamp(path.stat()))
+            image = photograph.crop(tuple(self._boxes[index].tolist()))
+        if self._squeeze or self._boxes is not None:
+            return image.resize((size, size), Image.Resampling.BILINEAR)
+        side = self._ratio * min(image.size)
+        left, top = ((length - side) / 2 for length in image.size)
+        box = left, top, left + side, top + side
+        return image.resize((size, size), Image.Resampling.BILINEAR, box)
 
     def digest(self) -> str:
         content = hashlib.sha256(self.scan().content.astype("<i8").tobytes())
@@ -188,9 +195,7 @@ def _scan_folder(
 ) -> Iterator[dict[int, _Entry]]:
     """Entries by row, a chunk at a time. One memo for each folder lets a long scan resume."""
     memo_file = cache_folder() / "scans" / f"{files.digest(folder, MAX_PIXELS)}.json"
-    memo: dict[str, list[int]] = {}
-    with suppress(OSError, ValueError):
-        memo = json.loads(memo_file.read_bytes())
+    memo = _read_memo(memo_file)
     changed = False
     for start in range(0, len(names), _CHUNK):
         entries, new = {}, []
@@ -207,8 +212,19 @@ def _scan_folder(
                 memo[name], changed = entry, True
         yield entries
     if changed:
-        with files.atomic(memo_file) as scratch:
-            scratch.write_text(json.dumps(memo))
+        text = json.dumps(memo)
+        # Without its memo a scan is only slower.
+        with suppress(OSError), files.atomic(memo_file) as scratch:
+            scratch.write_text(f"{files.digest(text)}\n{text}")
+
+
+def _read_memo(path: Path) -> dict[str, list[int]]:
+    """Empty if it is absent or damaged: one wrong digit would misname the data."""
+    with suppress(OSError, ValueError):
+        check, _, text = path.read_text().partition("\n")
+        if check == files.digest(text):
+            return json.loads(text)
+    return {}
 
 
 def _stamp(status: os.stat_result) -> tuple[int, int, int]:
@@ -233,7 +249,9 @@ def _examine(path: str) -> _Entry:
             image = _open(file)
             size = image.size
             image.draft(None, (1, 1))  # A JPEG is still read to its end, at an eighth the size.
-            image.load()
+            with _turn(image):
+                image.load()
+                del image
             file.seek(0)
             content = hashlib.file_digest(file, "sha256").digest()
     except _DAMAGE as error:
@@ -248,7 +266,13 @@ def _open(file: BinaryIO) -> Image.Image:
     return image
 
 
+def _turn(image: Image.Image) -> AbstractContextManager[object]:
+    return _LARGE if image.width * image.height > _LARGE_PIXELS else nullcontext()
+
+
 def _reason(error: Exception) -> str:
+    if isinstance(error, MemoryError):
+        return "too large for the memory that is free"
     if isinstance(error, Image.DecompressionBombError):
         return f"over the limit of {MAX_PIXELS // 10**6} megapixels"
     if isinstance(error, UnidentifiedImageError):
@@ -264,18 +288,33 @@ def _decode(path: Path, upright: bool, at_least: int | None = None) -> Image.Ima
         image = _open(file)
         if at_least:
             image.draft(None, (at_least, at_least))
-        image.load()
-        if upright:
-            with suppress(Exception):  # Cameras write faulty EXIF beside sound pixels.
-                ImageOps.exif_transpose(image, in_place=True)
+        with _turn(image):
+            image.load()
+            if upright:
+                _set_upright(image)
+            return _in_rgb(image)
+
+
+def _set_upright(image: Image.Image) -> None:
+    try:
+        ImageOps.exif_transpose(image, in_place=True)
+    except MemoryError:
+        raise
+    except Exception:  # Cameras write faulty EXIF beside sound pixels.
+        pass
+
+
+def _in_rgb(image: Image.Image) -> Image.Image:
     if image.mode.startswith("I"):  # Pillow would clip 16 bits at 255.
         image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
     elif image.mode == "F" and (values := np.asarray(image)).max() <= 1:
         image = Image.fromarray(values * 255 + 0.5)
-    if image.has_transparency_data:
-        white = Image.new("RGBA", image.size, "white")
-        image = Image.alpha_composite(white, image.convert("RGBA"))
-    return image.convert("RGB")
+    if not image.has_transparency_data:
+        return image if image.mode == "RGB" else image.convert("RGB")
+    white = Image.new("RGB", image.size, "white")
+    image = image if image.mode == "RGBA" else image.convert("RGBA")
+    white.paste(image, mask=image)
+    return white
 
 
 @functools.lru_cache(maxsize=16)

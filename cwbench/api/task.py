@@ -82,6 +82,9 @@ class Splits:
     concept_validation: ConceptSplit | None = None
     """The data's own validation split, for `--validation`; give both or neither. Without one,
     30% of the training photographs are held out."""
+    core: "Splits | None" = None
+    """The same data with only a part of the bank. A run whose concepts are all in that part uses
+    it instead, so that its results do not depend on which other attributes were labelled."""
 
 
 @dataclass(frozen=True)

@@ -69,10 +69,11 @@ def check(
     found = inspection.inspect(splits)
 
     out = Console(markup=False, highlight=False, emoji=False)
-    out.print(f"{splits.label}; {splits.image_size} px", soft_wrap=True)
+    out.print(console.inert(f"{splits.label}; {splits.image_size} px"), soft_wrap=True)
     out.print(_table(("class", *found.sides), found.classes))
     out.print(_table(("concept", *found.sides, "unknown"), found.concepts))
-    out.print(f"Default concepts: {', '.join(splits.concepts)}", soft_wrap=True)
+    defaults = console.inert(", ".join(splits.concepts)) or "none"
+    out.print(f"Default concepts: {defaults}", soft_wrap=True)
     out.print(f"Unreadable files: {len(found.unreadable):,}")
     shown = found.unreadable if every else found.unreadable[:_UNREADABLE_SHOWN]
     for message in (*found.warnings, *shown):
@@ -86,5 +87,5 @@ def _table(headings: Sequence[str], counts: Mapping[str, Sequence[int]]) -> Tabl
     for column, heading in enumerate(headings):
         table.add_column(heading, justify="right" if column else "left", overflow="fold")
     for name, row in counts.items():
-        table.add_row(name, *(f"{count:,}" for count in row))
+        table.add_row(console.inert(name), *(f"{count:,}" for count in row))
     return table

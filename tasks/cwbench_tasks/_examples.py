@@ -1,7 +1,7 @@
 """From listed files to splits that share no photograph."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Annotated, Any
 
@@ -99,6 +99,8 @@ def held_out(groups: np.ndarray, strata: np.ndarray, share: float = TEST_SHARE) 
 
 def rarest(labels: np.ndarray) -> np.ndarray:
     """(n,) each example's rarest concept, or -1, from (n, bank) booleans."""
+    if not labels.size:
+        return np.full(len(labels), -1)
     order = np.argsort(labels.sum(axis=0), kind="stable")
     return np.where(labels.any(axis=1), order[labels[:, order].argmax(axis=1)], -1)
 
@@ -120,6 +122,23 @@ def runnable(splits: Splits) -> Splits:
         f"{ConceptSplit.FEWEST} counter-examples in each split."
     )
     return replace(splits, concepts=enough, notes=[*splits.notes, note])
+
+
+def with_core(
+    build: Callable[[list[int], Findings], Splits],
+    bank: Sequence[str],
+    core: Sequence[str],
+    findings: Findings,
+) -> Splits:
+    """What `build` makes of the whole bank and, as its `core`, of some columns alone."""
+    splits = build(list(range(len(bank))), findings)
+    if not 0 < len(core) < len(bank):
+        return splits
+    try:
+        narrow = build([bank.index(name) for name in core], Findings())
+    except UserError:  # A split knows nothing of these concepts, so they cannot be run at all.
+        return splits
+    return replace(splits, core=replace(narrow, notes=splits.notes, skipped=splits.skipped))
 
 
 def natural_size(images: ImageFiles) -> int:
@@ -147,6 +166,11 @@ def assemble(
     for side, (kind, splits) in itertools.product((TRAIN, TEST), parts.items()):
         if not len(splits[side]) and (kind == "class" or description["bank"]):
             raise UserError(f"No {kind} {SIDES[side]} examples are left. Add more distinct images.")
+
+    for side in (TRAIN, TEST):
+        counts = np.bincount(parts["class"][side].labels, minlength=len(description["classes"]))
+        if absent := [repr(description["classes"][index]) for index in np.flatnonzero(counts == 0)]:
+            findings.notes.append(f"Classes with no {SIDES[side]} image: {', '.join(absent)}.")
 
     classes = [
         ClassSplit(part.images, torch.tensor(part.labels).long(), groups)

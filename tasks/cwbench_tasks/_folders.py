@@ -29,15 +29,24 @@ def files_in(folder: Path, *suffixes: str) -> list[Path]:
     return [Path(entry) for entry in _entries(folder) if entry.name.lower().endswith(suffixes)]
 
 
-def images_under(folder: Path | str, above: frozenset[Path] = frozenset()) -> Iterator[str]:
-    """Image paths at any depth, in order. `above` stops a link from leading in a circle."""
+def images_under(folder: Path | str) -> Iterator[str]:
+    """Image paths at any depth, in order."""
+    return filter(is_image, files_under(folder))
+
+
+def is_image(path: str) -> bool:
+    return path.lower().endswith(IMAGE_SUFFIXES)
+
+
+def files_under(folder: Path | str, above: frozenset[Path] = frozenset()) -> Iterator[str]:
+    """`above` stops a link from leading in a circle."""
     real = Path(folder).resolve()
     if real in above:
         return
     for entry in _entries(folder):
         if entry.is_dir():
-            yield from images_under(entry.path, above | {real})
-        elif entry.name.lower().endswith(IMAGE_SUFFIXES):
+            yield from files_under(entry.path, above | {real})
+        elif entry.name.lower() not in ("thumbs.db", "desktop.ini"):
             yield entry.path
 
 

@@ -7,8 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from cwbench.api import UserError
+from cwbench_tasks._attributes import Attribute, Unusable, read_attribute
 from cwbench_tasks._folders import IMAGE_SUFFIXES, composed
-from cwbench_tasks._tables import Table, number, read_table, truth
+from cwbench_tasks._names import Blanks, fold
+from cwbench_tasks._tables import Table, is_blank, number, read_table, truth
 
 IDS = ("isic_id", "image", "image_name", "image_id", "name")
 AGES = ("age_approx", "age")
@@ -74,6 +76,42 @@ def join(tables: Sequence[Table]) -> Lesions:
             if named := {image: owner for image, owner in owners if owner}:
                 lesions.owners.append((column.removesuffix("_id"), named))
     return lesions
+
+
+def attributes(
+    tables: Sequence[Table], ids: Sequence[str]
+) -> tuple[dict[str, Attribute], list[str]]:
+    """What the other columns say of these images, by heading; and why some give no concept."""
+    row_of = {image: row for row, image in enumerate(ids)}
+    columns: dict[str, list[str]] = {}
+    faults: dict[str, str] = {}
+    for known in tables:
+        # An export may have 400,000 rows of 50 columns, so only these images' rows are kept.
+        names = known.columns[str(known.first(*IDS))]
+        rows = {
+            line: row_of.get(image_id(name)) for line, name in zip(known.lines, names, strict=True)
+        }
+        if not (lines := {line for line, row in rows.items() if row is not None}):
+            continue
+        try:
+            table = read_table(known.path, IDS, lines=lines)
+        except UserError as error:
+            faults[known.path.name] = f"has a fault among its other columns ({error})"
+            continue
+        for name in table.columns.keys() - {*IDS, *OWNERS, *VERDICTS, *_CODES, "target"}:
+            cells = columns.setdefault(name, [""] * len(ids))
+            for line, cell in zip(table.lines, table.columns[name], strict=True):
+                if (row := rows[line]) is not None and (is_blank(cells[row]) or not is_blank(cell)):
+                    if not is_blank(cells[row]) and fold(cells[row]) != fold(cell):
+                        faults[name] = f"has two values for {ids[row]}"
+                    cells[row] = cell or cells[row]
+    found = {}
+    for name in sorted(columns.keys() - faults.keys()):
+        try:
+            found[name] = read_attribute(name, columns[name], Blanks())
+        except Unusable as reason:
+            faults[name] = str(reason)
+    return found, [f"{name} {reason}" for name, reason in sorted(faults.items())]
 
 
 def _facts(table: Table) -> Iterator[tuple[str, Sequence[Any]]]:

@@ -1,14 +1,20 @@
 """A user's own images, whichever way they were described."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import numpy as np
 
-from cwbench_tasks._examples import Findings
+from cwbench_tasks._examples import TEST, TRAIN, VALIDATION
 
 ABSENT, PRESENT, UNKNOWN = 0, 1, -1
 NO_CLASS = -1
-TRAIN, TEST, EITHER = 0, 1, -1
+EITHER = -1
+SPLITS = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("test", "testing"), "test"),
+    **dict.fromkeys(("val", "valid", "validation"), "val"),
+}
 
 
 @dataclass(frozen=True)
@@ -23,14 +29,15 @@ class Listing:
     states: np.ndarray
     """(n, bank) PRESENT, ABSENT or UNKNOWN."""
     sides: np.ndarray
-    """(n,) TRAIN, TEST, or EITHER where the split is ours to make."""
+    """(n,) TRAIN, TEST, VALIDATION, or EITHER where the split is ours to make."""
     owners: list[str] | None = None
     """The patient or the like behind each image; "" for none."""
+    defaults: list[str] | None = None
+    """The concepts to run unless the user chooses. None: all."""
+    core: list[str] | None = None
+    """The concepts of `Splits.core`. None: all."""
 
 
-def held_name(names: set[str], findings: Findings) -> str | None:
-    """Which of a user's splits is the test set."""
-    held = [name for name in ("test", "val", "valid", "validation") if name in names]
-    if held[1:]:
-        findings.notes.append(f"Testing on {held[0]!r}; {held[1]!r} is not used.")
-    return next(iter(held), None)
+def sides_of(splits: Collection[str]) -> dict[str, int]:
+    """Without a test split, the validation split serves as one."""
+    return {"train": TRAIN, "test": TEST, "val": VALIDATION if "test" in splits else TEST}

@@ -4,15 +4,17 @@ import csv
 import itertools
 import math
 import re
-from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass
+import sys
+from collections.abc import Callable, Collection, Container, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TextIO, TypeVar
 
 from cwbench.api import UserError
-from cwbench_tasks._folders import composed
+from cwbench_tasks._folders import IMAGE_SUFFIXES, composed
 
 T = TypeVar("T")
+_Rows = Iterator[tuple[int, list[str]]]
 
 MAX_TABLE_BYTES = 10**9
 SUFFIXES = (".csv", ".tsv")
@@ -65,6 +67,25 @@ class Table:
     """As they are written, by `key`."""
     columns: dict[str, list[str]]
     lines: list[int]
+    unnamed: list[int] = field(default_factory=list)
+    """The columns, counted from 1, that hold something and have no heading."""
+    files: list[Path] | None = None
+    """Each row's file, where several tables were stacked."""
+
+    def where(self, row: int) -> str:
+        return f"{self.files[row] if self.files else self.path}, line {self.lines[row]}"
+
+    def bad_cell(self, column: str, cell: str, expected: str) -> UserError:
+        return UserError(
+            f"{self.where(self.columns[column].index(cell))}: {self.headings[column]} is "
+            f"{cell[:60]!r}. Write {expected}, or leave it empty."
+        )
+
+    def with_column(self, heading: str, cells: list[str]) -> "Table":
+        name = key(heading)
+        return replace(
+            self, headings=self.headings | {name: heading}, columns=self.columns | {name: cells}
+        )
 
     def first(self, *names: str) -> str | None:
         return next((key(name) for name in names if key(name) in self.columns), None)
@@ -74,39 +95,48 @@ class Table:
         if column is None:
             return [None] * len(self.lines)
         values: dict[str, T | None] = {}
-        for line, cell in zip(self.lines, self.columns[column], strict=True):
-            if cell not in values:
-                try:
-                    values[cell] = None if is_blank(cell) else read(cell)
-                except (KeyError, ValueError):
-                    raise UserError(
-                        f"{self.path}, line {line}: {self.headings[column]} is {cell[:60]!r}. "
-                        f"Write {expected}, or leave it empty."
-                    ) from None
+        for cell in dict.fromkeys(self.columns[column]):
+            try:
+                values[cell] = None if is_blank(cell) else read(cell)
+            except (KeyError, ValueError):
+                raise self.bad_cell(column, cell, expected) from None
         return [values[cell] for cell in self.columns[column]]
 
 
-def read_table(path: Path, ids: Collection[str], wanted: Collection[str] | None = None) -> Table:
-    """The `wanted` columns, or all, below the first row that has one of the headings `ids`."""
+def read_table(
+    path: Path,
+    ids: Sequence[str],
+    wanted: Collection[str] | None = None,
+    lines: Container[int] | None = None,
+    unheaded: Sequence[str] = (),
+) -> Table:
+    """The `wanted` columns and `lines`, or all, below the first row with one of the headings `ids`.
+
+    A .txt file may instead be aligned by spaces, and then have the headings `unheaded`.
+    """
     if not path.is_file():
         raise UserError(f"No table at {path}.")
     if path.stat().st_size > MAX_TABLE_BYTES:
         raise UserError(f"{path} is over the limit of {MAX_TABLE_BYTES // 10**9} GB.")
     try:
         with path.open(encoding="utf-8-sig", newline="") as file:
-            rows = _rows(file, path, ids)
+            rows = _rows(file, path, ids, unheaded)
             _, header = next(rows)
+            rows = (row for row in rows if lines is None or row[0] in lines)
             return _collect(path, header, rows, wanted)
     except UnicodeDecodeError:
         raise UserError(f"{path} is not UTF-8 text. Save it again as CSV UTF-8.") from None
 
 
-def _rows(file: TextIO, path: Path, ids: Collection[str]) -> Iterator[tuple[int, list[str]]]:
+def _rows(file: TextIO, path: Path, ids: Sequence[str], unheaded: Sequence[str]) -> _Rows:
     """Line numbers and trimmed cells, from the header on. Empty rows are left out."""
     line = 0
     try:
         top = list(itertools.islice(file, _HEADER_WITHIN_LINES))
-        above, separator = _find_header(top, path, ids)
+        if not (found := _find_header(top, ids)):
+            yield from _spaced_rows(top, file, path, ids, unheaded)
+            return
+        above, separator = found
         # Strict, or an unclosed quotation mark would swallow the rest of the file in silence.
         lines = itertools.chain(top[above:], file)
         reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
@@ -118,20 +148,48 @@ def _rows(file: TextIO, path: Path, ids: Collection[str]) -> Iterator[tuple[int,
         raise UserError(f"{path}, line {line + 1}: {error}. Check its quotation marks.") from None
 
 
-def _find_header(lines: list[str], path: Path, ids: Collection[str]) -> tuple[int, str]:
+def _spaced_rows(
+    top: list[str], rest: TextIO, path: Path, ids: Sequence[str], unheaded: Sequence[str]
+) -> _Rows:
+    """As CelebA has them: a count of rows, headings for all but the file's name, and the rows."""
+    words = [text.split() for text in top]
+    images = (
+        at for at, row in enumerate(words) if row[1:] and row[0].lower().endswith(IMAGE_SUFFIXES)
+    )
+    first = next(images, None) if path.suffix.lower() == ".txt" else None
+    header: Sequence[str] = ()
+    if first is not None:
+        above = [row for row in words[:first] if row and not "".join(row).isdecimal()]
+        header = above[-1] if above else unheaded
+        if header and len(header) == len(words[first]) - 1:
+            header = [ids[0], *header]
+    if first is None or not header or key(header[0]) not in map(key, ids):
+        raise NoHeader(f"{path} has no header row with a column named {' or '.join(ids)}.")
+    yield first, list(header)
+    for line, text in enumerate(itertools.chain(top[first:], rest), first + 1):
+        if cells := text.split():
+            if len(cells) != len(header):
+                raise UserError(
+                    f"{path}, line {line}: {len(cells)} cells under {len(header)} headings. "
+                    "Mend the line, or save the table as CSV."
+                )
+            yield line, cells
+
+
+def _find_header(lines: list[str], ids: Collection[str]) -> tuple[int, str] | None:
     """How many lines lie above the header, and its separator."""
     keys = set(map(key, ids))
     for (above, text), separator in itertools.product(enumerate(lines), _SEPARATORS):
         cells = next(csv.reader([text], delimiter=separator, skipinitialspace=True), [])
         if keys & set(map(key, cells)) and sum(map(bool, cells)) > 1:
             return above, separator
-    raise NoHeader(f"{path} has no header row with a column named {' or '.join(ids)}.")
+    return None
 
 
 def _collect(
     path: Path,
     header: list[str],
-    rows: Iterator[tuple[int, list[str]]],
+    rows: _Rows,
     wanted: Collection[str] | None,
 ) -> Table:
     keys = [key(heading) for heading in header]
@@ -143,6 +201,7 @@ def _collect(
             position[name] = index
     headings = {name: composed(header[index]) for name, index in position.items()}
     table = Table(path, headings, {name: [] for name in position}, [])
+    nameless = [index for index, name in enumerate(keys) if not name]
     for line, cells in rows:
         if cells == header:  # Exports that were joined end to end.
             continue
@@ -154,7 +213,8 @@ def _collect(
         cells += [""] * (len(header) - len(cells))
         table.lines.append(line)
         for name, index in position.items():
-            table.columns[name].append(cells[index])
+            table.columns[name].append(sys.intern(cells[index]))  # Most cells repeat.
+        table.unnamed.extend(i + 1 for i in nameless if cells[i] and i + 1 not in table.unnamed)
     if not table.lines:
         raise UserError(f"{path} has no rows below its header.")
     return table

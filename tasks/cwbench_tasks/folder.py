@@ -3,15 +3,26 @@
 import tomllib
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import numpy as np
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    SerializerFunctionWrapHandler,
+    ValidationError,
+    model_serializer,
+)
 
 from cwbench.api import ImageFiles, Splits, Task, UserError
-from cwbench_tasks import _labels, _layouts, _tables
+from cwbench_tasks import _labels, _layouts, _table_files
 from cwbench_tasks._examples import (
+    TEST,
     TEST_SHARE,
+    TRAIN,
+    VALIDATION,
     Examples,
     Findings,
     ImageSize,
@@ -20,10 +31,11 @@ from cwbench_tasks._examples import (
     linked,
     rarest,
     runnable,
+    with_core,
 )
-from cwbench_tasks._folders import files_in
-from cwbench_tasks._listing import EITHER, NO_CLASS, PRESENT, TEST, UNKNOWN, Listing
+from cwbench_tasks._listing import EITHER, NO_CLASS, PRESENT, UNKNOWN, Listing
 from cwbench_tasks._places import published_weights
+from cwbench_tasks._table_files import Columns
 
 _MAX_TOML_BYTES = 10**7
 _Folders = Annotated[
@@ -41,7 +53,7 @@ class Description(BaseModel):
     classes: dict[str, _Folders] = {}
     concepts: dict[str, _Folders] = {}
     negatives: _Folders = []
-    table: _labels.Columns | None = None
+    table: Columns | None = None
 
 
 class Folder(Task):
@@ -54,67 +66,110 @@ class Folder(Task):
     toml: Path | None = None
     """The file that describes the data. By default cwbench.toml in the data folder, if any."""
     classes: str | None = None
-    """Where classes and concepts lie side by side: the classes' folders, separated by commas."""
+    """Where classes and concepts lie side by side: the classes' folders, as a,b; or all."""
     test_share: float = Field(TEST_SHARE, gt=0, lt=1)
     """Held out where the data has no split of its own."""
+    label: str | None = None
+    """The table's column that gives the class. By default label, class, y or target."""
+    literal: str | None = None
+    """Words such as NA, separated by commas, that are names in the table and not missing values."""
+
+    @model_serializer(mode="wrap")
+    def _as_recorded(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """Unused, these two are left out, so that runs join the records made before them."""
+        settings = dump(self).items()
+        return {key: value for key, value in settings if value or key not in ("label", "literal")}
 
     def load(self, root: Path) -> Splits:
         findings = Findings()
         toml = self.toml.expanduser() if self.toml else root / "cwbench.toml"
         description = _describe(toml) if self.toml or toml.exists() else Description()
         listing = self._list(root, description, findings)
-        if len(listing.classes) < 2 or not listing.bank:
-            raise UserError(
-                f"{root} gives {len(listing.classes)} classes and {len(listing.bank)} concepts. "
-                "At least two classes and one concept are needed."
+        if len(listing.classes) < 2:
+            few = f"{root} gives {len(listing.classes)} classes. At least two classes are needed."
+            raise UserError("\n".join([few, *findings.notes]))
+        if not listing.bank:
+            findings.notes.append(
+                f"{root} gives no concepts of its own. They would go in concepts/<concept>/, "
+                "or in columns of its table."
             )
+        return self._split(listing, description.name, findings)
+
+    def _split(self, listing: Listing, name: str | None, findings: Findings) -> Splits:
         everything = findings.readable(ImageFiles(listing.paths), np.arange(len(listing.paths)))
         rows, content = everything.labels, everything.groups
         labels, states, sides = listing.labels[rows], listing.states[rows], listing.sides[rows]
-        groups = linked(content, np.array(listing.owners)[rows]) if listing.owners else content
+        owners = [np.array(listing.owners)[rows]] if listing.owners else []
+        known, present, groups = states != UNKNOWN, states == PRESENT, content.copy()
+        # The validation split has no say in the other two.
+        for part in (sides != VALIDATION, sides == VALIDATION):
+            present[part] = _in_any_copy(present[part], content[part]) & known[part]
+            if owners and part.any():
+                groups[part] = linked(content[part], owners[0][part])
 
-        known = states != UNKNOWN
-        present = _in_any_copy(states == PRESENT, content) & known
-        in_main, in_concept = labels != NO_CLASS, known.any(axis=1)
-        test, ours = sides == TEST, sides == EITHER
+        core = listing.core or listing.bank
+        in_main, ours = labels != NO_CLASS, sides == EITHER
         if ours.any():
-            strata = np.where(in_main, labels, -2 - rarest(present))
-            test[ours] = held_out(groups[ours], strata[ours], self.test_share)
-        _doubt(listing.classes, labels, content, groups, test, findings)
+            telling = present[:, [listing.bank.index(concept) for concept in core]]
+            strata = np.where(in_main, labels, -2 - rarest(telling))
+            sides[ours] = np.where(
+                held_out(groups[ours], strata[ours], self.test_share), TEST, TRAIN
+            )
+        _doubt(labels, content, linked(content, *owners), sides, findings)
 
         main = Examples(everything.images, labels, groups)
-        concept = replace(main, labels=present, known=None if known[in_concept].all() else known)
-        source = description.name or f"{len(rows):,} images in {len(listing.classes)} classes"
-        splits = assemble(
-            (main[in_main & ~test], main[in_main & test]),
-            (concept[in_concept & ~test], concept[in_concept & test]),
-            findings,
-            self.image_size,
-            label=source + (", split by cwbench" if ours.any() else ""),
-            classes=listing.classes,
-            bank=listing.bank,
-            concepts=listing.bank,
-            weights=published_weights(listing.classes),
-        )
-        return runnable(splits)
+        parts = [sides == side for side in (TRAIN, TEST, VALIDATION)[: 2 + (VALIDATION in sides)]]
+        source = name or f"{np.sum(sides != VALIDATION):,} images in {len(listing.classes)} classes"
+        defaults = set(listing.bank if listing.defaults is None else listing.defaults)
+
+        def build(columns: list[int], findings: Findings) -> Splits:
+            bank, told = [listing.bank[column] for column in columns], known[:, columns]
+            in_concept = told.any(axis=1)
+            unsure = None if told[in_concept].all() else told
+            concept = replace(main, labels=present[:, columns], known=unsure)
+            splits = assemble(
+                [main[in_main & part] for part in parts],
+                [concept[in_concept & part] for part in parts],
+                findings,
+                self.image_size,
+                label=source + (", split by cwbench" if ours.any() else ""),
+                classes=listing.classes,
+                bank=bank,
+                concepts=[name for name in bank if name in defaults],
+                weights=published_weights(listing.classes),
+            )
+            return runnable(splits)
+
+        return with_core(build, listing.bank, core, findings)
 
     def _list(self, root: Path, description: Description, findings: Findings) -> Listing:
+        found = self._find(root, description, findings)
+        if not isinstance(found, Columns):
+            if self.label or self.literal:
+                raise UserError(f"task.label and task.literal are for a table; {root} has folders.")
+            return _layouts.list_images(*found, findings)
+        columns = found.model_copy(update={"label": self.label or found.label})
+        literal = [word.strip().lower() for word in (self.literal or "").split(",") if word.strip()]
+        return _labels.list_rows(root, columns, literal, findings)
+
+    def _find(
+        self, root: Path, description: Description, findings: Findings
+    ) -> Columns | tuple[list[_layouts.Source], list[_layouts.Source]]:
+        """The table, or the folders of the classes and of the concepts."""
         if self.classes:
             chosen = [name.strip() for name in self.classes.split(",")]
-            return _layouts.list_images(*_layouts.side_by_side(root, chosen, findings))
-        if description.table:
-            return _labels.list_rows(root, description.table, findings)
+            return _layouts.side_by_side(root, chosen, findings)
         if description.classes:
             concepts = _layouts.named(root, description.concepts)
             concepts += [_layouts.Source(None, root / path) for path in description.negatives]
-            return _layouts.list_images(_layouts.named(root, description.classes), concepts)
-        if sources := _layouts.recognise(root, findings):
-            return _layouts.list_images(*sources)
-        if tables := [path.name for path in files_in(root, *_tables.SUFFIXES)]:
-            if tables[1:]:
-                raise UserError(f"{root} holds {', '.join(tables)}. Name one in a cwbench.toml.")
-            return _labels.list_rows(root, _labels.Columns(file=tables[0]), findings)
-        return _layouts.list_images(*_layouts.side_by_side(root, (), findings))
+            return _layouts.named(root, description.classes), concepts
+        return (
+            description.table
+            or _layouts.recognise(root, findings)
+            or _table_files.recognise(root, findings)
+            or _layouts.recognise(root, findings, with_concepts=False)
+            or _layouts.side_by_side(root, (), findings)
+        )
 
 
 def _describe(path: Path) -> Description:
@@ -130,14 +185,14 @@ def _describe(path: Path) -> Description:
         raise UserError(f"{path} is not valid TOML: {error}.") from None
     except ValidationError as error:
         fault = error.errors()[0]
-        where = ".".join(map(str, fault["loc"]))
+        where = ".".join(map(str, fault["loc"][:2]))
         if fault["type"] == "extra_forbidden":
-            keys = (_labels.Columns if fault["loc"][1:] else Description).model_fields
+            keys = (Columns if fault["loc"][1:] else Description).model_fields
             raise UserError(f"{path}: unknown key {where}. Use {', '.join(keys)}.") from None
         raise UserError(f"{path}: {where}: {fault['msg']}.") from None
     folders = found.classes or found.concepts or found.negatives
-    if folders and (found.table or not (found.classes and found.concepts)):
-        raise UserError(f"{path} needs either both [classes] and [concepts], or [table] alone.")
+    if folders and (found.table or not found.classes):
+        raise UserError(f"{path} needs either [classes], with any [concepts], or [table] alone.")
     return found
 
 
@@ -151,11 +206,10 @@ def _in_any_copy(present: np.ndarray, content: np.ndarray) -> np.ndarray:
 
 
 def _doubt(
-    classes: list[str],
     labels: np.ndarray,
     content: np.ndarray,
     groups: np.ndarray,
-    test: np.ndarray,
+    sides: np.ndarray,
     findings: Findings,
 ) -> None:
     """Note what looks like a slip in the user's own labels or split."""
@@ -163,11 +217,7 @@ def _doubt(
     pairs = np.unique(np.stack([content[in_main], labels[in_main]]), axis=1)
     if extra := pairs.shape[1] - len(np.unique(pairs[0])):
         findings.notes.append(f"{extra:,} images are in more than one class.")
-    trained = ~test & ~np.isin(content, content[test])
-    if shared := len(np.intersect1d(groups[trained], groups[test])):
-        findings.notes.append(f"{shared:,} groups are in both splits, which flatters every score.")
-    for side, name in ((~test, "training"), (test, "test")):
-        if absent := np.setdiff1d(np.arange(len(classes)), labels[side]).tolist():
-            findings.notes.append(
-                f"{len(absent)} classes have no {name} image, such as {classes[absent[0]]!r}."
-            )
+    for side, both in ((TEST, "both splits"), (VALIDATION, "the training and validation splits")):
+        trained = (sides == TRAIN) & ~np.isin(content, content[sides == side])
+        if shared := len(np.intersect1d(groups[trained], groups[sides == side])):
+            findings.notes.append(f"{shared:,} groups are in {both}, which flatters the scores.")

@@ -18,9 +18,11 @@ from cwbench_tasks._examples import (
     linked,
     rarest,
     runnable,
+    with_core,
 )
 from cwbench_tasks._folders import files_in, images_under, subfolders
 from cwbench_tasks._lesions import Lesions, image_id
+from cwbench_tasks._listing import PRESENT, UNKNOWN
 
 _CLASSES = ("benign", "malignant")
 _YOUNG, _LARGE = "age < 20", "size >= 10 mm"
@@ -43,7 +45,8 @@ class Isic(Task):
 
     def load(self, root: Path) -> Splits:
         findings = Findings()
-        lesions = _lesions.join(self._read_tables(root, findings))
+        tables = self._read_tables(root, findings)
+        lesions = _lesions.join(tables)
         paths = _locate(self._choose(lesions, findings), lesions, root, findings)
         ids = list(paths)
         everything = findings.readable(ImageFiles(paths.values()), np.arange(len(ids)))
@@ -54,23 +57,35 @@ class Isic(Task):
             raise UserError(
                 f"Every usable image in {root} is {_CLASSES[malignant[0]]}. Export both."
             )
-        bank, present, known = _concepts(ids, lesions, findings)
+        core, present, known = _concepts(ids, lesions, findings)
         groups, unit = _groups(ids, everything.groups, lesions, findings)
         test = held_out(groups, 2 * rarest(present) + malignant)
         main = Examples(everything.images, malignant, groups)
-        concept = replace(main, labels=present, known=known)
-        told = known.any(axis=1)
-        splits = assemble(
-            (main[~test], main[test]),
-            (concept[told & ~test], concept[told & test]),
-            findings,
-            self.image_size,
-            label=f"ISIC export of {len(ids):,} images, split by {unit}",
-            classes=_CLASSES,
-            bank=bank,
-            concepts=bank,
-        )
-        return runnable(splits)
+
+        others, states = _other_concepts(tables, ids, findings)
+        if not (bank := core + others):
+            raise UserError(
+                f"The tables give neither {_lesions.AGES[0]} nor {_lesions.SIZES[0]}. Export one."
+            )
+        present = np.hstack([present, states == PRESENT])
+        known = np.hstack([known, states != UNKNOWN])
+
+        def build(columns: list[int], findings: Findings) -> Splits:
+            concept = replace(main, labels=present[:, columns], known=known[:, columns])
+            told = known[:, columns].any(axis=1)
+            splits = assemble(
+                (main[~test], main[test]),
+                (concept[told & ~test], concept[told & test]),
+                findings,
+                self.image_size,
+                label=f"ISIC export of {len(ids):,} images, split by {unit}",
+                classes=_CLASSES,
+                bank=[bank[column] for column in columns],
+                concepts=core,
+            )
+            return runnable(splits)
+
+        return with_core(build, bank, core, findings)
 
     def _read_tables(self, root: Path, findings: Findings) -> list[_tables.Table]:
         if self.tables:
@@ -138,8 +153,6 @@ def _concepts(
     present, known = np.stack([age < 20, size >= 10], 1), ~np.isnan(np.stack([age, size], 1))
     told = known.any(axis=0)
     columns = {_YOUNG: _lesions.AGES[0], _LARGE: _lesions.SIZES[0]}
-    if not told.any():
-        raise UserError(f"The tables give neither {' nor '.join(columns.values())}. Export one.")
     bank = [name for name, usable in zip(columns, told, strict=True) if usable]
     findings.notes += [
         f"The tables give no {column}, so the concept {name!r} cannot be run."
@@ -147,6 +160,19 @@ def _concepts(
         if name not in bank
     ]
     return bank, present[:, told], known[:, told]
+
+
+def _other_concepts(
+    tables: list[_tables.Table], ids: list[str], findings: Findings
+) -> tuple[list[str], np.ndarray]:
+    """The concepts of the other columns, and their (n, concepts) states."""
+    attributes, faults = _lesions.attributes(tables, ids)
+    if attributes:
+        findings.notes.append(f"--concepts also takes the columns {', '.join(attributes)}.")
+    if faults:
+        findings.notes.append(f"Columns that give no concept: {'; '.join(faults)}.")
+    states = np.hstack([np.zeros((len(ids), 0), np.int8), *(a.states for a in attributes.values())])
+    return [name for attribute in attributes.values() for name in attribute.concepts], states
 
 
 def _groups(

@@ -165,8 +165,27 @@ def test_a_damaged_memo_is_made_again(tmp_path, examined, monkeypatch):
     noise(tmp_path / "a.png")
     before = ImageFiles([tmp_path / "a.png"]).digest()
     (memo,) = (tmp_path / "cache/scans").iterdir()
-    memo.write_text('{"a.png": [1')
-    assert ImageFiles([tmp_path / "a.png"]).digest() == before
+    sound, content = memo.read_text(), ImageFiles([tmp_path / "a.png"]).scan().content[0]
+    for damaged in ('{"a.png": [1', "[]", sound.replace(str(content), str(content + 1))):
+        memo.write_text(damaged)
+        assert ImageFiles([tmp_path / "a.png"]).digest() == before
+
+
+@pytest.mark.parametrize(
+    "step",
+    ["PIL.ImageOps.exif_transpose", "PIL.Image.Image.resize", "PIL.ImageFile.ImageFile.load"],
+)
+def test_an_image_too_large_for_the_memory_is_named(tmp_path, monkeypatch, step):
+    def exhausted(*_, **__):
+        raise MemoryError
+
+    noise(tmp_path / "a.png")
+    monkeypatch.setattr(step, exhausted)
+    images = ImageFiles([tmp_path / "a.png"])
+    with pytest.raises(UserError, match=r"a\.png: too large for the memory"):
+        images.read(0, 8)
+    if step.endswith("load"):
+        assert "a.png: too large for the memory" in images.scan().problems[0]
 
 
 def test_crops_read_the_same_from_threads_and_after_pickling(tmp_path):

@@ -4,6 +4,7 @@ import unicodedata
 import pytest
 
 from cwbench.api import MissingData, UserError
+from cwbench.data.inspection import inspect
 from cwbench_tasks.folder import Folder
 
 
@@ -44,8 +45,54 @@ def test_the_cw_authors_layout(disk):
     disk.folders("concept_test/bed", "concept_test/lamp", count=5)
     splits = Folder().load(disk.root)
     assert counts(splits) == {"bar": (4, 2), "yard": (4, 2), "bed": (6, 5), "lamp": (6, 5)}
-    assert splits.notes == ["Testing on 'test'; 'val' is not used."]
+    assert splits.notes[0].startswith("Folders that are not used: val. A validation split needs")
     assert "split by" not in splits.label
+
+    disk.folders("concept_valid/bed", "concept_valid/lamp", "val/pond", count=2)
+    validated = Folder().load(disk.root)
+    assert (counts(validated), validated.label) == (counts(splits), splits.label)
+    assert validated.main_validation.labels.tolist() == [0, 0, 0, 1, 1, 1]
+    assert validated.concept_validation.labels.sum(0).tolist() == [2, 2]
+    assert "val/pond" in validated.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("names", "settings"),
+    [
+        (["classes/a", "classes/b"], {}),
+        (["train/a", "train/b", "val/a", "val/b", "test/a", "test/b"], {}),
+        (["a", "b"], {"classes": "all"}),
+    ],
+)
+def test_classes_without_concepts_load(disk, names, settings):
+    disk.folders(*names, count=5)
+    splits = Folder(**settings).load(disk.root)
+    assert (splits.classes, splits.bank, splits.concepts) == (["a", "b"], [], [])
+    assert (splits.main_validation is not None) == ("val/a" in names)
+    assert "go in concepts/<concept>/" in inspect(splits).warnings[0]
+
+
+def test_whatever_holds_no_usable_image_is_named(disk):
+    disk.folders("a", "b", "red", "round")
+    disk.text("hollow/notes.txt", "")
+    disk.text("a/scan.dcm", "")
+    notes = " ".join(Folder(classes="a,b").load(disk.root).notes)
+    assert "not used: hollow" in notes
+    assert "a/scan.dcm" in notes
+    with pytest.raises(UserError, match=r"No images in .*hollow"):
+        Folder(classes="a,b,hollow").load(disk.root)
+    disk.text("hollow/bad.png", "")
+    assert (
+        "Classes with no test image: 'hollow'." in Folder(classes="a,hollow").load(disk.root).notes
+    )
+
+    disk.folders("own/classes/a", "own/classes/b", "own/classes")
+    assert "10 images lie in" in Folder().load(disk.root / "own").notes[0]
+
+
+def test_settings_are_recorded_as_in_release_1_until_a_newer_one_is_used():
+    assert set(Folder().model_dump(mode="json")) == {"image_size", "toml", "classes", "test_share"}
+    assert Folder(label="y").model_dump(mode="json")["label"] == "y"
 
 
 def test_side_by_side_folders_need_their_classes_named_unless_tcavs_convention_tells(disk):
@@ -91,7 +138,7 @@ def test_a_toml_outside_the_data_gives_names_order_and_negatives(disk, tmp_path)
         ("[classes\n", "not valid TOML.*line 1"),
         ("[clases]\n", "unknown key clases. Use name, classes"),
         ("[table]\npath = 'x'\n", r"table\.file: Field required"),
-        ("[classes]\na = 'a'\n", r"both \[classes\] and \[concepts\]"),
+        ("[concepts]\na = 'a'\n", r"needs either \[classes\]"),
         ("[classes]\na = 'a'\n[concepts]\nb = 'b'\n", "No images in .*/a"),
         ("[table]\nfile = 'gone.csv'\n", r"No table at .*gone\.csv"),
     ],
@@ -112,11 +159,11 @@ def test_a_csv_with_a_column_for_each_concept(disk):
         "img/3.png;;train;no;yes;6\n;;;;;\nimg/4.png;zebra;val;1;0;7\nimg/5.png;horse;val;;;8\n"
         "img/café 1.png;horse;val;0;1;9\nimg/gone.png;horse;val;0;1;9\n",
     )
-    splits = Folder().load(disk.root)
+    splits = Folder().load(disk.root).core
     assert counts(splits) == {"horse": (1, 2), "zebra": (2, 1), "Dotted": (2, 1), "Striped": (2, 1)}
     assert splits.concept_train.known[:, 0].tolist() == [True, False, True, True]
     assert splits.skipped == [f"{disk.root}/img/gone.png: missing"]
-    assert "Weight" in splits.notes[0]
+    assert "Weight>=7 (a measurement" in splits.notes[0]
 
 
 def test_a_csv_with_its_own_headings_a_list_of_concepts_and_groups(disk):

@@ -65,3 +65,14 @@ def test_check_prints_counts_and_warns_on_stderr(disk):
     assert ["[red]a", "8", "2"] in rows
     assert ["round", "8", "2", "0"] in rows
     assert "b/bad.png: not an image" in result.stderr
+
+
+def test_check_sends_no_codes_of_the_users_to_the_terminal(disk):
+    disk.folders("img", count=8)
+    rows = [f"img/{i}.png,{'ab'[i % 2]}\x1b[2J,{i // 2 % 2},x" for i in range(8)]
+    disk.text("t.csv", "\n".join(["path,label,:smile:\x1b]0;x\x07,\x1b[8m", *rows]))
+    disk.text("cwbench.toml", 'name = "[/]\\u001b[H"')
+    result = CliRunner().invoke(app, ["check", "folder", "--data", str(disk.root)])
+    assert "\x1b" not in result.stdout + result.stderr
+    assert result.stdout.startswith(r"[/]\x1b[H")
+    assert r"Default concepts: :smile:\x1b]0;x\x07" in result.stdout

@@ -3,6 +3,7 @@ from collections import Counter
 import pytest
 
 from cwbench.api import MissingData, UserError
+from cwbench.data.banks import attribute_groups, narrowed
 from cwbench_tasks import _lesions
 from cwbench_tasks.isic import Isic
 
@@ -49,11 +50,31 @@ def test_patients_stay_in_one_split_and_concepts_follow_it(export):
 
 
 def test_age_zero_is_young_and_a_blank_is_unknown(export):
-    splits = Isic().load(export.root)
+    splits = Isic().load(export.root).core
     assert splits.bank == splits.concepts == ["age < 20", "size >= 10 mm"]
     part = splits.concept_train
     assert part.labels.tolist() == [[i // 2 % 5 < 2, i % 3 == 1] for i in numbers(part)]
     assert part.known.tolist() == [[i // 2 % 5 < 4, i % 3 < 2] for i in numbers(part)]
+
+
+def test_any_column_is_a_concept_and_leaves_the_default_run_as_it_was(export):
+    before = Isic().load(export.root).core
+    sexes = "male", "Female", "unknown"
+    rows = [f"ISIC_{i},{sexes[i % 3]},{i % 7}.5,CC-0" for i in range(122)]
+    export.text("more.csv", "\n".join(["image,Sex,depth,licence", *rows]))
+    splits = Isic().load(export.root)
+    assert splits.concepts == before.concepts
+    assert "licence has the one value 'CC-0'" in " ".join(splits.notes)
+    groups = attribute_groups(splits)
+    assert (groups["sex"], groups["depth"]) == (["sex=Female"], ["depth>=3.5"])
+    part, column = narrowed(splits, groups["sex"]).concept_train, splits.bank.index("sex=Female")
+    assert part.labels[:, column].tolist() == [i % 3 == 1 for i in numbers(part)]
+    assert part.known[:, column].tolist() == [i % 3 < 2 for i in numbers(part)]
+    default = narrowed(splits, splits.concepts)
+    assert (default.bank, numbers(default.concept_test)) == (
+        before.bank,
+        numbers(before.concept_test),
+    )
 
 
 def test_unconfirmed_diagnoses_can_be_asked_for(export):
@@ -64,7 +85,7 @@ def test_unconfirmed_diagnoses_can_be_asked_for(export):
 def test_a_missing_column_is_named_and_the_rest_runs(export):
     without(export, 1, 3, 5)
     splits = Isic().load(export.root)
-    assert splits.bank == ["age < 20"]
+    assert splits.core.bank == splits.concepts == ["age < 20"]
     for column in ("patient_id", "clin_size_long_diam_mm", "diagnosis_confirm_type"):
         assert any(column in note for note in splits.notes)
     without(export, 1)
@@ -76,7 +97,7 @@ def test_a_rare_concept_is_not_a_default(export):
     text = (export.root / "metadata.csv").read_text()
     export.text("metadata.csv", text.replace(",10,", ",3,").replace(",3,", ",12,", 3))
     splits = Isic().load(export.root)
-    assert (len(splits.bank), splits.concepts) == (2, ["age < 20"])
+    assert (len(splits.core.bank), splits.concepts) == (2, ["age < 20"])
     assert "'size >= 10 mm'" in splits.notes[-1]
 
 
@@ -122,6 +143,8 @@ def test_the_published_tables(shared_data, names, benign, malignant, neither, hi
 
 def test_the_real_export(shared_data):
     splits = Isic().load(shared_data / "isic")
+    assert (splits.concepts, attribute_groups(splits)["sex"]) == (["age < 20"], ["sex=female"])
+    splits = splits.core
     assert splits.main_train.labels.bincount().tolist() == [418, 115]
     assert splits.main_test.labels.bincount().tolist() == [104, 29]
     assert (splits.concept_train.labels.sum(), splits.concept_test.labels.sum()) == (100, 25)
