@@ -169,12 +169,13 @@ def noise(terms: Terms, protocol: Protocol) -> Noise | None:
         return None
     drawn = _paired_replicates(terms)
     per_part = 1 / drawn[0].shape[1] if drawn and not protocol.bootstrap else 1
-    if drawn:
-        total = reduce(np.add, (rows.sum(0) / len(rows) for rows in drawn))
-        if protocol.bootstrap:
-            photographs = _half_width(total)
-        else:
-            photographs = student(len(total) - 1) * (per_part * _variance(total)) ** 0.5
+    total = reduce(np.add, (rows.sum(0) / len(rows) for rows in drawn), np.zeros(1))
+    if len(terms) > 1 and np.ptp(total) < _EDGE < abs(total[0]):
+        drawn = []  # A gap that no resampling moves is not exact: use the runs' own intervals.
+    if drawn and protocol.bootstrap:
+        photographs = _half_width(total)
+    elif drawn:
+        photographs = student(len(total) - 1) * (per_part * _variance(total)) ** 0.5
     elif all(sample.stated for _, sample in terms):
         widen = student(PARTS - 1) / PARTS**0.5 if not protocol.bootstrap else 1
         halves = (w * (s.stated[1] - s.stated[0]) / 2 for w, s in terms if s.stated)

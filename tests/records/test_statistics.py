@@ -149,6 +149,13 @@ def test_the_papers_parts_give_the_paired_t_interval():
     assert (gap.low, gap.high) == pytest.approx(expected, 1e-4)
 
 
+def test_a_gap_that_no_draw_moves_takes_the_runs_own_intervals():
+    draws = np.random.default_rng(0).normal(0, 0.01, (1, 300))
+    a, b = (Sample((0,), np.array([v]), v + draws, (v - 0.02, v + 0.02)) for v in (0.9, 0.7))
+    gap = weighted_sum([(1, a), (-1, b)], FAIR)
+    assert gap.high - gap.value == pytest.approx(np.hypot(0.02, 0.02))
+
+
 def test_seeds_that_agree_do_not_narrow_the_interval():
     replicates = np.random.default_rng(0).normal(0.9, 0.01, 300)
     mean = over_seeds(Sample((0, 1, 2), np.full(3, 0.9), np.tile(replicates, (3, 1))), FAIR)

@@ -49,6 +49,7 @@ addEventListener("load", () => {
   document.body.textContent = JSON.stringify(seen);
 });
 </script>"""
+FACTS = {"network": "trained", "supervision": "labels", "axes_per_concept": 1}
 
 
 def record(method, purity, layer=16, concepts=NAMES, metrics=None, **fields):
@@ -98,7 +99,7 @@ def site(tmp_path_factory):
         record("cw", 0.7, metrics=detailed(0.2)),
         record("probe", 0.9, metrics={"similarity_ratio": {"value": 0.9}}),
         record(SCRIPT, 0.9),
-        record("cw", 0.6, layer=2),
+        record("cw", 0.6, layer=2, facts=FACTS),
         record("cw", 0.8, concepts=NAMES[:2]),
         Record(
             **MINIMAL,
@@ -155,7 +156,7 @@ def test_the_numbers_are_the_records(site):
 
 def test_the_page_marks_ties_escapes_names_and_says_what_is_absent(site):
     text = page(site)
-    assert text.count(">1–2</td>") == 2
+    assert text.count(">1–2</td>") == 2 and text.count("<td>trained, labels, 1</td>") == 1
     assert text.count("<script>") == 1 and "<b>task" not in text
     assert "--metrics importance,axis_importance,attribution" in text
     assert "need the task's data" in html.unescape(text)
