@@ -9,12 +9,7 @@ from torch import Tensor, nn
 
 from cwbench.nn import as_maps, from_maps, output_at
 from cwbench.nn.capture import evaluating
-
-
-def channel_dim(output: Tensor) -> int | None:
-    """-1 for maps laid out (n, h, w, d). The harness's images are square, so the shape tells."""
-    shape = output.shape
-    return -1 if len(shape) == 4 and shape[1] == shape[2] != shape[3] > 1 else None
+from cwbench.nn.layout import channel_dim_at
 
 
 @dataclass(frozen=True)
@@ -28,13 +23,13 @@ class Layout:
 
     @torch.no_grad()
     def at(self, net: nn.Module, layer: str) -> tuple[int, int | None]:
-        """The number of channels that a module puts out, and -1 if they come last in its maps."""
+        """The number of channels that a module puts out, and their `channel_dim` for `as_maps`."""
         if layer not in dict(net.named_modules()):
             raise ValueError(f"{layer!r} is not in the part of the network that is trained.")
         example = next(net.parameters()).new_zeros(2, *self.input_shape)
         with evaluating(net):
             output = output_at(net, net.get_submodule(layer), example)
-        dim = channel_dim(output)
+        dim = channel_dim_at(net, layer, output)
         return as_maps(output, dim).shape[1], dim
 
 
@@ -55,7 +50,7 @@ class ConceptModel(nn.Module):
     def maps(self, inputs: Tensor) -> Tensor:
         """The site's output, (n, d, h, w). The layers after it are not run."""
         output = output_at(self.net, self.net.get_submodule(self.layer), inputs)
-        return as_maps(output, channel_dim(output))
+        return as_maps(output, channel_dim_at(self.net, self.layer, output))
 
     def scores(self, inputs: Tensor) -> Tensor:
         """The concept scores, (n, k). Captum's attributions take this as their forward function."""
@@ -66,7 +61,7 @@ class ConceptModel(nn.Module):
         """Within the block, the network goes on from `edit(maps)` in place of the site's maps."""
 
         def hook(_module: nn.Module, _inputs: object, output: Tensor) -> Tensor:
-            dim = channel_dim(output)
+            dim = channel_dim_at(self.net, self.layer, output)
             # The clone keeps the next in-place ReLU away from what `edit` holds on to.
             return from_maps(edit(as_maps(output, dim)), output, dim).clone()
 

@@ -51,6 +51,17 @@ def count_classes(net: nn.Module, likely: int, shape: Shape) -> int:
         return survey(_describe_module(net, likely, shape).net, shape).classes
 
 
+def head_outputs(backbone: Backbone) -> int | None:
+    return _linear(backbone.net, backbone.head).out_features if backbone.head else None
+
+
+def set_head_outputs(backbone: Backbone, count: int) -> None:
+    """Shape the head for weights that are about to be loaded."""
+    if backbone.head and head_outputs(backbone) != count:
+        with _seeded():
+            _new_head(backbone.net, backbone.head, count)
+
+
 def _describe_module(net: nn.Module, classes: int, size: int | Shape | None) -> Backbone:
     if not isinstance(net, nn.Module):
         raise UserError(f"The network must be a torch.nn.Module, not {type(net).__name__}.")

@@ -3,6 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from functools import partial
 
 import torch
 from torch import fx, nn
@@ -56,6 +57,13 @@ def plain_copy(net: nn.Module) -> nn.Module:
         if name := _wrapped_name(module):
             # A Sequential in an inner wrapper's place keeps the paths and the state dict's keys.
             net.set_submodule(path, nn.Sequential(OrderedDict({name: getattr(module, name)})))
+    if net.eval() is None:  # A `train` that freezes layers often forgets to return the module.
+        vars(net)["train"] = partial(_train_and_return, net)
+    return net
+
+
+def _train_and_return(net: nn.Module, mode: bool = True) -> nn.Module:
+    type(net).train(net, mode)
     return net
 
 

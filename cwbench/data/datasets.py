@@ -52,11 +52,6 @@ def splits_of(train: Any, test: Any, concepts: Mapping[str, Any], chosen: Sequen
     classes, order = _classes(train_rows, test_rows, _declared(train), _declared(test))
     concept_train, concept_test = _concept_splits([found.rows for found in sets.values()], shape)
     main_train, main_test = (_class_split(rows, classes, shape) for rows in (train_rows, test_rows))
-    pairs = [
-        ("test images", main_test, "training images", main_train),
-        ("test images", main_test, "concept training images", concept_train),
-        ("concept test images", concept_test, "training images", main_train),
-    ]
     return Splits(
         label=f"{len(train_rows):,} images of your own",
         image_size=shape[1],
@@ -67,7 +62,7 @@ def splits_of(train: Any, test: Any, concepts: Mapping[str, Any], chosen: Sequen
         main_test=main_test,
         concept_train=concept_train,
         concept_test=concept_test,
-        notes=[*notes, *order, *(note for pair in pairs for note in _overlap(*pair))],
+        notes=[*notes, *order],
     )
 
 
@@ -153,13 +148,3 @@ def _concept_splits(
         labels = np.array([[h in member for member in members] for h in hashes], bool)
         images = DatasetImages([rows[content] for content in hashes], shape)
         yield ConceptSplit(images, torch.from_numpy(labels.reshape(len(hashes), len(members))))
-
-
-def _overlap(
-    name: str, held_out: ClassSplit | ConceptSplit, other: str, seen: ClassSplit | ConceptSplit
-) -> Iterator[str]:
-    if count := int(np.isin(held_out.images.fingerprints(), seen.images.fingerprints()).sum()):
-        yield (
-            f"The data overlap: {count:,} of the {len(held_out.images):,} {name} are also "
-            f"{other}, so scores on them may be too high."
-        )

@@ -1,5 +1,6 @@
 """A trained network in one safetensors file, with its concept names and its site."""
 
+import zlib
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
@@ -7,11 +8,13 @@ from typing import Any, Literal
 import torch
 from pydantic import BaseModel, ValidationError
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
-from torch import nn
+from safetensors.torch import save
+from torch import Tensor, nn
 
 from cwbench.api import ConceptModel, IntrinsicMethod, Layout
 from cwbench.backbones import from_module, load_backbone, split
+from cwbench.backbones.loading import head_outputs, set_head_outputs
+from cwbench.backbones.trials import rgb, trial_images
 from cwbench.plugins.code import names_code
 from cwbench.plugins.registry import METHODS
 from cwbench.plugins.settings import configure
@@ -36,10 +39,15 @@ class Description(BaseModel):
     split: bool
     method: str
     settings: dict[str, Any]
+    # Release 1 wrote none of these.
+    input_shape: tuple[int, ...] | None = None
+    head_outputs: int | None = None
+    """1 for a binary network with one logit."""
+    checksum: str | None = None
 
 
 class TrainedModel(ConceptModel):
-    """Takes (n, 3, image_size, image_size) images: uint8, or floats that are normalised already."""
+    """Takes images of the shape that it was trained on: uint8 RGB, or normalised floats."""
 
     def __init__(self, model: ConceptModel, description: Description) -> None:
         super().__init__(model.net, model.layer, model.readout)
@@ -53,6 +61,9 @@ def save_checkpoint(
     path: Path, experiment: Experiment, model: ConceptModel, record: Record
 ) -> None:
     cut, prefix = experiment.networks.cut, experiment.networks.prefix.layers
+    # Both halves keep the backbone's module paths, so the keys do not depend on the cut.
+    state = prefix.state_dict(prefix="net.") | model.state_dict()
+    tensors = {key: tensor.cpu().contiguous().clone() for key, tensor in state.items()}
     description = Description(
         version=1,
         backbone=record.setup.backbone,
@@ -65,12 +76,41 @@ def save_checkpoint(
         split=not isinstance(prefix, nn.Identity),
         method=record.origin or record.method,
         settings=record.settings,
+        input_shape=cut.backbone.input_shape,
+        head_outputs=head_outputs(cut.backbone),
+        checksum=_checksum(tensors),
     )
-    # Both halves keep the backbone's module paths, so the keys do not depend on the cut.
-    state = prefix.state_dict(prefix="net.") | model.state_dict()
-    tensors = {key: tensor.cpu().contiguous().clone() for key, tensor in state.items()}
     with atomic(path) as scratch:
-        save_file(tensors, scratch, {"cwbench": description.model_dump_json()})
+        # `save_file` makes a scratch file of its own, which only its owner may read.
+        scratch.write_bytes(save(tensors, {"cwbench": description.model_dump_json()}))
+
+
+def is_whole(path: Path) -> bool:
+    try:
+        _read(path)
+    except UserError:
+        return False
+    return True
+
+
+def _read(path: str | Path) -> tuple[Description, dict[str, Tensor]]:
+    try:
+        with safe_open(path, "pt") as file:
+            about = Description.model_validate_json((file.metadata() or {})["cwbench"])
+            state = file.get_tensors()
+    except (OSError, SafetensorError, KeyError, ValidationError) as error:
+        cause = str(error).partition("\n")[0]
+        raise UserError(f"{path} is not a checkpoint that this cwbench can read: {cause}") from None
+    if about.checksum not in (None, _checksum(state)):
+        raise UserError(f"{path} is damaged. Repeat its run, which writes it again.")
+    return about, state
+
+
+def _checksum(tensors: dict[str, Tensor]) -> str:
+    crc = 0
+    for key in sorted(tensors):
+        crc = zlib.crc32(tensors[key].flatten().view(torch.uint8).numpy().data, crc)
+    return f"{crc:08x}"
 
 
 def load(
@@ -81,28 +121,24 @@ def load(
     A checkpoint never chooses code to run. If it came from your own network or from a method in a
     file, name those again, as `backbone="./net.py:build"` or `method="./mine.py:Class"`.
     """
-    try:
-        with safe_open(path, "pt") as file:
-            about = Description.model_validate_json((file.metadata() or {})["cwbench"])
-            state = file.get_tensors()
-    except (OSError, SafetensorError, KeyError, ValidationError) as error:
-        cause = str(error).partition("\n")[0]
-        raise UserError(f"{path} is not a checkpoint that this cwbench can read: {cause}") from None
+    about, state = _read(path)
     for keyword, given, saved in (
         ("backbone", backbone, about.backbone),
         ("method", method, about.method),
     ):
         if given is None and names_code(saved):
             raise UserError(f"{path} was made with {saved}. Pass it as {keyword}=.")
+    shape, classes = about.input_shape or rgb(about.image_size), len(about.classes)
     if isinstance(backbone, nn.Module):
-        net = from_module(backbone, len(about.classes), about.image_size).net
+        built = from_module(backbone, classes, shape)
     else:
-        net = load_backbone(backbone or about.backbone, "none", len(about.classes)).net
+        built = load_backbone(backbone or about.backbone, "none", classes)
+    set_head_outputs(built, 1 if about.head_outputs == 1 else classes)
     plugin = configure(METHODS.load(method or about.method), about.settings)
     if not isinstance(plugin, IntrinsicMethod):
         raise UserError(f"{plugin.name} is a post-hoc method, and has no checkpoints.")
 
-    example = torch.rand(2, 3, about.image_size, about.image_size, generator=torch.Generator())
+    net, example = built.net, trial_images(shape)
     prefix, suffix = split(net, about.layer, example) if about.split else (nn.Identity(), net)
     with torch.no_grad():
         # The release that wrote the file may have cut elsewhere.

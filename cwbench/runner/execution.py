@@ -10,11 +10,13 @@ from datetime import UTC, datetime
 from importlib.metadata import version
 from pathlib import Path
 
+from cwbench.plugins.containment import contained
 from cwbench.records import Record, read_record, record_path, write_record
 from cwbench.runner.checkpoint import save_checkpoint
 from cwbench.runner.fitting import Fitter
 from cwbench.runner.planning import Job, Plan
 from cwbench.runner.scoring import measure
+from cwbench.support.console import warn
 from cwbench.support.errors import UserError
 from cwbench.training import devices
 
@@ -62,8 +64,12 @@ def _make_current(record: Record, results: Path) -> None:
 def _run(job: Job, plan: Plan, fitter: Fitter) -> Outcome:
     started, experiment, record = time.monotonic(), plan.experiment, job.record
     train, test = experiment.selection.train, experiment.selection.test
-    fitted = fitter.fit(job.method, record.seed)
-    scores, failed = measure(fitted, list(job.metrics.values()))
+    if not job.metrics:
+        warn(f"{job.checkpoint} is missing or damaged, so it is made again.")
+    with contained():
+        fitted = fitter.fit(job.method, record.seed)
+    with contained():
+        scores, failed = measure(fitted, list(job.metrics.values()))
     for source, metric in job.metrics.items():
         record.metrics.pop(metric.name, None)
         if metric.name not in failed:

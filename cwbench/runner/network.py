@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from cwbench.api import ConceptModel, Images
 from cwbench.backbones import Backbone, split
 from cwbench.backbones.digests import tensors_digest
+from cwbench.backbones.trials import rgb, trial_images
 from cwbench.data.streams import Stream
 from cwbench.records import RECIPE
 from cwbench.support.errors import UserError
@@ -57,8 +58,7 @@ class Cut:
 
     def example(self) -> Tensor:
         """Two random inputs of the whole network."""
-        size = self.image_size
-        return torch.randn(2, 3, size, size, generator=torch.Generator().manual_seed(0))
+        return trial_images(self.backbone.input_shape or rgb(self.image_size))
 
     def halves(self, net: nn.Module) -> tuple[nn.Module, nn.Module]:
         """The prefix and suffix of the backbone, or of a copy. They share `net`'s modules."""

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,9 @@ from cwbench.api import ConceptMethod, IntrinsicMethod, Metric, Task
 from cwbench.backbones import from_module, load_backbone, resolve_layer
 from cwbench.backbones.architectures import SMALL_CNN
 from cwbench.data.downloads import load_splits
+from cwbench.data.overlap import overlaps
 from cwbench.plugins.code import source_digest
+from cwbench.plugins.containment import contained
 from cwbench.plugins.registry import METHODS, METRICS, TASKS
 from cwbench.plugins.settings import configure, under
 from cwbench.records import (
@@ -27,12 +29,14 @@ from cwbench.records import (
     record_path,
 )
 from cwbench.runner.applicability import check_method, check_site, default_site
+from cwbench.runner.checkpoint import is_whole
 from cwbench.runner.experiment import Experiment
 from cwbench.runner.request import Request
 from cwbench.runner.selection import choose_concepts, select
 from cwbench.support import cache
 from cwbench.support.console import say, warn
 from cwbench.support.errors import UserError, unknown
+from cwbench.support.exits import Exited
 from cwbench.support.files import digest
 from cwbench.support.folders import cache_folder, require_writable
 from cwbench.training.budget import Budget
@@ -56,7 +60,7 @@ class Job:
 
     @property
     def finished(self) -> bool:
-        return not self.metrics and (self.checkpoint is None or self.checkpoint.exists())
+        return not self.metrics and (self.checkpoint is None or is_whole(self.checkpoint))
 
 
 @dataclass
@@ -91,6 +95,9 @@ def plan(
     require_writable(cache_folder(), "CWBENCH_CACHE")
 
     splits = load_splits(task, request.data)
+    splits = replace(splits, notes=[*splits.notes, *overlaps(splits)])
+    if net is not None:
+        _tell.cache_clear()
     _tell(tuple(splits.notes), tuple(splits.skipped))
     concepts = choose_concepts(request.concepts, splits, task.concept_groups)
     given = under("train", request.settings)
@@ -111,7 +118,8 @@ def plan(
             weights = request.weights  # The user wants it pretrained anew.
         backbone = load_backbone(name, weights, len(splits.classes))
     else:
-        backbone = from_module(net, len(splits.classes), splits.image_size)
+        shape = tuple(splits.main_train.images.read(0, splits.image_size).shape)
+        backbone = from_module(net, len(splits.classes), shape)
     default_layer = (
         task.layer if request.backbone in (None, task.backbone) and net is None else None
     )
@@ -142,7 +150,8 @@ def plan(
     fitting = []
     for method in methods:
         try:
-            check_method(method, experiment)
+            with suppress(Exited), contained():  # An exit is reported when its turn comes.
+                check_method(method, experiment)
         except UserError as error:
             if type(method) in named:
                 raise

@@ -1,10 +1,11 @@
 """A quick trial of a plugin, through the same code as a real run."""
 
 import contextlib
+import gc
 import os
 import tempfile
 import traceback
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from pathlib import Path
 from unittest.mock import patch
 
@@ -12,6 +13,7 @@ import numpy as np
 import torch
 
 from cwbench.api import IntrinsicMethod
+from cwbench.plugins.containment import contained
 from cwbench.records import ProtocolName
 from cwbench.runner import contract
 from cwbench.runner.fitted import Fitted
@@ -39,32 +41,38 @@ def trial(method: str, settings: Mapping[str, str]) -> Iterator[str]:
         return Fitter(planned.experiment).fit(planned.methods[0], seed=0)
 
     with _scratch_cache(method):
-        first = fit()
-        scores, _ = first.test()
-        yield "fits, and gives finite scores of shape (n, k)"
-        if (np.ptp(scores, axis=0) == 0).any():
-            raise UserError(f"{method}: a concept's score never varies. Is its direction zero?")
-        with torch.no_grad():
-            alone = first.model.scores(next(first.inputs("concepts", [0]))).numpy()
-        if not np.allclose(alone[0], scores[0], atol=1e-3 * abs(scores).max()):
-            raise UserError(
-                f"{method}: an image's score depends on the rest of its batch. Compute any "
-                "statistics in fit, not in the readout."
-            )
-        yield "scores each image on its own"
-        yield _editing(method, first)
-        if isinstance(first.method, IntrinsicMethod):
-            _require_same(
-                method, scores, fit(), "after a reload. Keep all state in the model's modules"
-            )
-            yield "scores the same after reloading"
-        else:
-            fit("paper").test()
-            yield "fits under the paper protocol, one concept at a time"
+        scores = yield from _checks(method, fit)
     with _scratch_cache(method):
         advice = "for the same seed. Draw from torch, numpy.random or random, which are seeded"
         _require_same(method, scores, fit(), advice)
         yield "is deterministic"
+
+
+def _checks(method: str, fit: Callable[..., Fitted]) -> Generator[str, None, np.ndarray]:
+    """Returns the scores. What was fitted ends with this frame, and closes its cache files."""
+    first = fit()
+    scores, _ = first.test()
+    yield "fits, and gives finite scores of shape (n, k)"
+    if (np.ptp(scores, axis=0) == 0).any():
+        raise UserError(f"{method}: a concept's score never varies. Is its direction zero?")
+    with torch.no_grad():
+        alone = first.model.scores(next(first.inputs("concepts", [0]))).numpy()
+    if not np.allclose(alone[0], scores[0], atol=1e-3 * abs(scores).max()):
+        raise UserError(
+            f"{method}: an image's score depends on the rest of its batch. Compute any "
+            "statistics in fit, not in the readout."
+        )
+    yield "scores each image on its own"
+    yield _editing(method, first)
+    if isinstance(first.method, IntrinsicMethod):
+        _require_same(
+            method, scores, fit(), "after a reload. Keep all state in the model's modules"
+        )
+        yield "scores the same after reloading"
+    else:
+        fit("paper").test()
+        yield "fits under the paper protocol, one concept at a time"
+    return scores
 
 
 def _editing(method: str, fitted: Fitted) -> str:
@@ -87,22 +95,30 @@ def _require_same(method: str, scores: np.ndarray, again: Fitted, otherwise: str
 @contextlib.contextmanager
 def _scratch_cache(method: str) -> Iterator[None]:
     """Nothing is reused or kept, and a crash is reported at the plugin's own line."""
-    with tempfile.TemporaryDirectory() as folder, patch.dict(os.environ, CWBENCH_CACHE=folder):
+    scratch = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+    with scratch as folder, patch.dict(os.environ, CWBENCH_CACHE=folder):
         try:
-            yield
-        except UserError:
-            raise
+            with contained():
+                yield
         except Exception as error:
-            frames = traceback.extract_tb(error.__traceback__)
-            # The first frame outside the harness is the plugin's.
-            harness = (
-                Path(__file__).parents[1],
-                Path(torch.__file__).parent,
-                Path(contextlib.__file__),
-            )
-            foreign = (f for f in frames if not any(map(Path(f.filename).is_relative_to, harness)))
-            frame = next(foreign, frames[-1])
-            raise UserError(
-                f"{method} raised {type(error).__name__}: {error}\n"
-                f"at {frame.filename}:{frame.lineno}: {frame.line}"
-            ) from error
+            earlier: BaseException | None = error
+            while earlier:
+                traceback.clear_frames(earlier.__traceback__)
+                earlier = earlier.__context__
+            if isinstance(error, UserError):
+                raise
+            raise _at_plugins_line(method, error) from error
+        finally:
+            gc.collect()  # Windows cannot remove a file that is still open.
+
+
+def _at_plugins_line(method: str, error: Exception) -> UserError:
+    frames = traceback.extract_tb(error.__traceback__)
+    # The first frame outside the harness is the plugin's.
+    harness = Path(__file__).parents[1], Path(torch.__file__).parent, Path(contextlib.__file__)
+    foreign = (f for f in frames if not any(map(Path(f.filename).is_relative_to, harness)))
+    frame = next(foreign, frames[-1])
+    return UserError(
+        f"{method} raised {type(error).__name__}: {error}\n"
+        f"at {frame.filename}:{frame.lineno}: {frame.line}"
+    )

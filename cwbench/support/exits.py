@@ -11,6 +11,10 @@ from typing import NoReturn
 from cwbench.support.errors import UserError
 
 
+class Exited(UserError):
+    """A user's code tried to end the program."""
+
+
 @contextmanager
 def exits_as_errors() -> Iterator[None]:
     """Within the block, only Ctrl-C and signals end the process. Other ways out are errors."""
@@ -33,7 +37,7 @@ def exits_as_errors() -> Iterator[None]:
             raise
         ours = [code.co_filename in (__file__, "<frozen _sitebuiltins>") for code, _ in frames]
         code, line = [frame for frame, skipped in zip(frames, ours, strict=True) if not skipped][-1]
-        raise UserError(
+        raise Exited(
             f"{code.co_filename}:{line} tried to end the program with {error!r}. "
             "Return, or raise an Exception."
         ) from error

@@ -1,11 +1,15 @@
 """One job of a sweep: a request, carried out in this process."""
 
+import sys
+from contextlib import redirect_stdout
 from dataclasses import dataclass
 from typing import Literal
 
 from cwbench.runner import execution, planning
 from cwbench.runner.request import Request
+from cwbench.support.console import inert
 from cwbench.support.errors import UserError
+from cwbench.support.exits import exits_as_errors
 from cwbench.sweep.grid import describe
 
 
@@ -22,7 +26,8 @@ def survey(request: Request) -> dict[str, bool]:
     """Whether each method's run is finished. A mistake in the request raises `UserError`."""
     try:
         # The GPUs are the workers'.
-        plan = planning.plan(request.model_copy(update={"device": "cpu"}))
+        with redirect_stdout(sys.stderr):
+            plan = planning.plan(request.model_copy(update={"device": "cpu"}))
         return {job.name: job.finished for job in plan.jobs()}
     except UserError as error:
         raise UserError(f"{error} (In the job: {describe(request)}.)") from None
@@ -33,13 +38,14 @@ def work(request: Request) -> list[Result]:
     results: list[Result] = []
     names = request.methods
     try:
-        plan = planning.plan(request)
-        names = [method.name for method in plan.methods]
-        for outcome in execution.execute(plan):
-            if outcome.error is not None:
-                results += failed([outcome.name], outcome.error)
-            else:
-                results.append(Result(outcome.name, "reused" if outcome.reused else "ran"))
+        with redirect_stdout(sys.stderr), exits_as_errors():
+            plan = planning.plan(request)
+            names = [method.name for method in plan.methods]
+            for outcome in execution.execute(plan):
+                if outcome.error is not None:
+                    results += failed([outcome.name], outcome.error)
+                else:
+                    results.append(Result(outcome.name, "reused" if outcome.reused else "ran"))
     except Exception as error:
         ended = {result.method for result in results}
         results += failed([name for name in names if name not in ended], error)
@@ -48,4 +54,4 @@ def work(request: Request) -> list[Result]:
 
 def failed(methods: list[str], error: BaseException) -> list[Result]:
     cause = str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
-    return [Result(method, "failed", cause) for method in methods]
+    return [Result(method, "failed", inert(cause)) for method in methods]

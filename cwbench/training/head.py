@@ -9,6 +9,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import log_loss
 from torch import nn
 
+from cwbench.support.errors import UserError
 from cwbench.training.trainer import Objective
 
 _MOST_IMAGES = 50_000
@@ -17,13 +18,15 @@ _STRENGTHS = np.logspace(-3.5, 0.5, 9)
 
 def fit_linear(net: nn.Module, head: nn.Linear, objective: Objective) -> None:
     """Multinomial logistic regression on `head`'s inputs, regularised as a held-out fifth says."""
+    if len(objective.labels.unique()) < 2:
+        raise UserError("A new head is needed, but the training images are all of one class.")
     random = np.random.default_rng(0)
     rows = np.sort(random.permutation(len(objective.labels))[:_MOST_IMAGES])
     seen: list[torch.Tensor] = []
     with head.register_forward_pre_hook(lambda _, args: seen.append(args[0].cpu())):
         for _ in objective.inputs.take(rows).through(net, "logits").batches("Fitting the head"):
             pass
-    x, y = torch.cat(seen).numpy(), objective.labels[rows].numpy()
+    x, y = torch.vstack(seen).numpy(), objective.labels[rows].numpy()
     mean, scale = x.mean(0), x.std(0).mean() or 1
     x = (x - mean) / scale
     weights = np.ones(len(y)) if (w := objective.class_weights) is None else w.numpy()[y]

@@ -109,7 +109,7 @@ def test_a_train_method_that_returns_nothing():
         def train(self, mode=True):
             super().train(mode)
 
-    assert torch.equal(from_module(Frozen(*small()), 2, 8).net(X), small()(X))
+    assert torch.equal(from_module(Frozen(*small()), 2, 8).net.eval()(X), small()(X))
 
 
 def test_networks_without_usable_modules_are_refused():

@@ -11,6 +11,7 @@ from torch.utils import data as torch_data
 from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset, default_collate
 
 from cwbench.data.datasets import splits_of
+from cwbench.data.overlap import overlaps
 from cwbench.data.reading import read
 from cwbench.support.errors import UserError
 
@@ -191,9 +192,14 @@ def test_shuffling_changes_nothing():
 
 def test_overlap_is_counted():
     test = TensorDataset(torch.cat([X[:3], OTHER[3:]]), Y)
-    assert "3 of the 20 test images are also training images" in splits(test=test).notes[0]
-    assert "14 of the 20 test images are also concept training" in splits(concept=OTHER).notes[0]
-    assert "6 of the 6 concept test images are also training" in splits(concept=X).notes[0]
+    for parts, says in [
+        ({"test": test}, "3 of the 20 test images are also training images"),
+        ({"concept": OTHER}, "14 of the 20 test images are also concept training"),
+        ({"concept": X}, "6 of the 6 concept test images are also training"),
+    ]:
+        (note,) = overlaps(splits(**parts))
+        assert says in note
+    assert not list(overlaps(splits()))
 
 
 def test_a_repeated_image_is_one_photograph():
