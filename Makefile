@@ -24,7 +24,7 @@ test: install
 $(LOWEST)/.installed: pyproject.toml setup.py
 	$(PYTHON) -m venv $(LOWEST)
 	sed -n 's/^ *"\(.*\)>=\(.*\)",$$/\1==\2/p' pyproject.toml > $(LOWEST)/pins.txt
-	$(LOWEST)/bin/python -m pip install --quiet --no-compile -c $(LOWEST)/pins.txt --editable ".[dev]"
+	$(LOWEST)/bin/python -m pip install --quiet --no-compile -c $(LOWEST)/pins.txt --editable ".[test]"
 	touch $@
 
 test-lowest: $(LOWEST)/.installed

@@ -97,7 +97,7 @@ def _hub_file(repository: str, name: str) -> Path | None:
 
 
 def _places365(backbone: str) -> Weights:
-    from cwbench.data.downloads import fetch
+    from cwbench.data.fetching import Unavailable, fetch
 
     if family(backbone) not in _PLACES365_BACKBONES:
         raise UserError(
@@ -108,7 +108,7 @@ def _places365(backbone: str) -> Weights:
     # No checksums are published for these; the record holds the digest of what was loaded.
     try:
         file = fetch(url, None, cache_folder() / "weights")
-    except UserError as error:
+    except Unavailable as error:
         raise UserError(
             f"{error}\nThat host is often down. Any copy of the file will do: put it there by "
             "hand, under that name, and repeat the command."

@@ -14,7 +14,7 @@ def cache(
 ) -> None:
     """Show the cache of images, activations and trained networks, or clear it."""
     if clear:
-        store.shrink(-1)
+        store.clear()
     files = store.contents()
     print(f"{cache_folder()} (CWBENCH_CACHE)")
     for kind in store.KINDS:
@@ -22,3 +22,5 @@ def cache(
         print(f"{kind:<12}{len(sizes):>6} files{decimal(sum(sizes)):>11}")
     total = sum(stat.st_size for stat in files.values())
     print(f"{decimal(total)} of at most {decimal(store.limit())} (CWBENCH_CACHE_GB)")
+    if archives := store.unpacked_archives():
+        print(f"Also {decimal(sum(archives.values()))} of unpacked archives ({len(archives)})")

@@ -119,6 +119,21 @@ def contents() -> dict[Path, os.stat_result]:
     return found
 
 
+def unpacked_archives() -> dict[Path, int]:
+    """The folders that `--data x.zip` made, with their bytes. A run needs all of one, so the
+    limit never drops them."""
+    folders = filter(Path.is_dir, (cache_folder() / "unpacked").glob("*"))
+    return {folder: sum(path.lstat().st_size for path in folder.rglob("*")) for folder in folders}
+
+
+def clear() -> None:
+    shrink(-1)
+    for folder in unpacked_archives():
+        with suppress(Timeout), FileLock(folder.with_suffix(".lock"), timeout=0):
+            # Renamed first, so that a kill leaves nothing that looks whole.
+            shutil.rmtree(folder.replace(folder.with_suffix(PARTIAL)))
+
+
 def shrink(target: int) -> None:
     """Drop what killed runs left, then the least recently used entries down to `target` bytes."""
     files = contents()

@@ -99,6 +99,15 @@ def test_a_network_that_fills_the_disk_gets_one_line():
     assert not names()
 
 
+def test_clearing_takes_entries_checksums_and_unpacked_archives(tmp_path):
+    put("a").close()
+    (tmp_path / "unpacked/abc/images").mkdir(parents=True)
+    (tmp_path / "unpacked/abc/images/1.png").write_bytes(b"12345")
+    assert cache.unpacked_archives()[tmp_path / "unpacked/abc"] >= 5
+    cache.clear()
+    assert not [path for path in tmp_path.rglob("*") if path.is_file() and path.suffix != ".lock"]
+
+
 def test_a_short_disk_is_refused_with_the_cure(monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=10))
     with pytest.raises(UserError, match="CWBENCH_CACHE"):
