@@ -4,7 +4,7 @@ from torch import Tensor
 from cwbench.api import Features, Method, Readout
 from cwbench_baselines._linear import FOLDS, aucs, folds
 
-_SHRINKAGES = torch.tensor([0.001, 0.01, 0.03, 0.1, 0.2, 0.4, 0.6, 0.8], dtype=torch.float64)
+SHRINKAGES = torch.tensor([0.001, 0.01, 0.03, 0.1, 0.2, 0.4, 0.6, 0.8], dtype=torch.float64)
 
 
 class Lda(Method):
@@ -14,12 +14,15 @@ class Lda(Method):
 
     def fit(self, train: Features) -> Readout:
         x, y, fold = train.x.double(), train.y, folds(train)
-        scores = x.new_zeros(len(_SHRINKAGES), *y.shape)
+        scores = x.new_zeros(len(SHRINKAGES), *y.shape)
         for held in (fold == number for number in range(FOLDS)):
-            directions = discriminants(x[~held], y[~held], _SHRINKAGES)
+            directions = discriminants(x[~held], y[~held], SHRINKAGES)
             scores[:, held] = (x[held] - x[~held].mean(0)) @ directions
         best = torch.stack([aucs(candidate, y).mean() for candidate in scores]).argmax()
-        return Readout(discriminants(x, y, _SHRINKAGES)[best].T)
+        return Readout(discriminants(x, y, SHRINKAGES)[best].T, write=self._write(train))
+
+    def _write(self, train: Features) -> Tensor | None:
+        return None
 
 
 def discriminants(x: Tensor, y: Tensor, shrinkages: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from cwbench.api.method import (
 )
 from cwbench.api.metric import Evidence, Measurement, Metric
 from cwbench.api.model import ConceptModel, Layout
+from cwbench.api.planting import DerivedTask, Pairs, PlantedSplits
 from cwbench.api.plugin import Plugin
 from cwbench.api.readout import Readout
 from cwbench.api.task import Boxes, ClassSplit, ConceptSplit, Download, MissingData, Splits, Task
@@ -23,6 +24,7 @@ __all__ = [
     "ConceptMethod",
     "ConceptModel",
     "ConceptSplit",
+    "DerivedTask",
     "Download",
     "Evidence",
     "Features",
@@ -35,6 +37,8 @@ __all__ = [
     "Method",
     "Metric",
     "MissingData",
+    "Pairs",
+    "PlantedSplits",
     "Plugin",
     "Readout",
     "Splits",

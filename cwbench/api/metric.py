@@ -14,6 +14,45 @@ from cwbench.api.readout import Readout
 from cwbench.api.task import Boxes
 
 
+class PlantedEvidence(Protocol):
+    """One fitted method, and n test photographs that come clean and with each concept alone.
+
+    A `concept` argument names the one concept in the images. None gives the clean ones.
+    """
+
+    @property
+    def model(self) -> ConceptModel: ...
+
+    @property
+    def readout(self) -> Readout: ...
+
+    @property
+    def editable(self) -> bool: ...
+
+    @property
+    def shortcuts(self) -> Mapping[int, int]:
+        """The concepts that are shortcuts, each with its class."""
+
+    @property
+    def classes(self) -> np.ndarray:
+        """(n,)."""
+
+    @property
+    def weights(self) -> np.ndarray:
+        """(R, n) resamplings of the photographs."""
+
+    def inputs(self, concept: int | None, rows: np.ndarray) -> Iterator[Tensor]: ...
+
+    def logits(self, concept: int | None) -> np.ndarray:
+        """(n, classes)."""
+
+    def ceiling_logits(self, concept: int | None) -> np.ndarray:
+        """Of a plain network, given the same training on images in which nothing is a shortcut."""
+
+    def training_maps(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """Batches of concept examples' maps, with (m, k) booleans: True for a negative."""
+
+
 class FittedMethod(Protocol):
     """The costly things that a metric may ask for. Inputs are what `model` takes."""
 
@@ -27,6 +66,9 @@ class FittedMethod(Protocol):
     @property
     def axes_per_concept(self) -> int:
         """0 if the readout cannot edit."""
+
+    @property
+    def planted(self) -> PlantedEvidence | None: ...
 
     @property
     def boxes(self) -> Boxes | None:
@@ -89,6 +131,8 @@ class Evidence:
     lab: FittedMethod
     """Also called `fitted`."""
     own_space: Representation | None = None
+    example_logits: np.ndarray | None = None
+    """(n, classes) of the concept examples that have a class, if they are main images."""
 
     @property
     def fitted(self) -> FittedMethod:

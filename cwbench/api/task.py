@@ -35,6 +35,8 @@ class ConceptSplit:
     """(n,) integers: the photograph or patient behind each example. None: each is its own."""
     known: Tensor | None = None
     """(n, bank) booleans: False where an example is neither positive nor negative."""
+    classes: Tensor | None = None
+    """(n,) indices into `Splits.classes`. Needless for examples that are main images too."""
 
     FEWEST: ClassVar[int] = 5
     """The examples, and the negatives, that a concept needs in each split."""

@@ -8,9 +8,11 @@ from pathlib import Path
 from rich.filesize import decimal
 from rich.prompt import Confirm
 
-from cwbench.api import Download, MissingData, Splits, Task
+from cwbench.api import DerivedTask, Download, MissingData, Splits, Task
 from cwbench.data.fetching import fetch as fetch
 from cwbench.data.installing import install, is_archive, name_of, pending, unpacked
+from cwbench.plugins.registry import TASKS
+from cwbench.plugins.settings import configure
 from cwbench.support import console
 from cwbench.support.errors import UserError, unknown
 from cwbench.support.folders import data_folder
@@ -18,6 +20,8 @@ from cwbench.support.folders import data_folder
 
 def load_splits(task: Task, given: Path | None, offer: bool = True) -> Splits:
     """Load the task's data from a folder or an archive. If it is missing, offer the first tier."""
+    if isinstance(task, DerivedTask):
+        return task.derive(load_splits(_base_of(task), given, offer))
     source = data_folder(task.name, given)
     tier = next(iter(task.downloads), None)
     root, fetchable = locate(source, task.downloads[tier] if tier else ())
@@ -48,6 +52,16 @@ def load_splits(task: Task, given: Path | None, offer: bool = True) -> Splits:
     return load_splits(task, given, offer=False)
 
 
+def _base_of(task: DerivedTask) -> Task:
+    kind = TASKS.load(task.base)
+    if issubclass(kind, DerivedTask):
+        raise UserError(f"{kind.name} cannot be the base of {task.name}. Name a task with images.")
+    settings = task.model_extra or {}
+    for key in settings.keys() - kind.model_fields.keys():
+        raise unknown(f"{task.name} setting", key, [*type(task).model_fields, *kind.model_fields])
+    return configure(kind, settings)
+
+
 def locate(source: Path, downloads: Sequence[Download]) -> tuple[Path, Sequence[Download]]:
     """The folder to read, and what may be fetched into it. A user's archive replaces ours."""
     if source.is_file():
@@ -71,6 +85,9 @@ def _get_command(task: type[Task], given: Path | None) -> str:
 
 
 def tier_of(task: type[Task], tier: str | None) -> str:
+    if issubclass(task, DerivedTask):
+        base = task.model_fields["base"].default
+        raise UserError(f"{task.name} reads the data of its base. Run `cwbench data get {base}`.")
     if not task.downloads:
         raise UserError(f"{task.name} has nothing to download. Point --data at your own copy.")
     if tier is not None and tier not in task.downloads:

@@ -1,8 +1,13 @@
 """The main objective. A task names the ones that suit it in `main_metrics`."""
 
+from itertools import product
+
 import numpy as np
 
 from cwbench.api import Evidence, Measurement, Metric
+
+_SMALLEST_GROUP = 20
+"""Photographs. The worst of many smaller groups would be mostly noise."""
 
 
 def _within_top(count: int, run: Evidence) -> np.ndarray:
@@ -47,3 +52,30 @@ class BalancedAccuracy(Top1):
         recalls = [_share(hits[rows], run.main_weights[:, rows]) for rows in members]
         replicates = np.mean([recall.replicates for recall in recalls], axis=0)  # type: ignore[arg-type]
         return Measurement(np.mean([recall.value for recall in recalls]).item(), None, replicates)
+
+
+class WorstGroup(Metric):
+    """The lowest accuracy of any class, among its examples with a concept or those without."""
+
+    name = "worst_group"
+    direction = "higher"
+    scope = "model"
+    bounded = True
+    default = True
+
+    def measure(self, run: Evidence) -> Measurement | None:
+        if run.example_classes is None or run.example_logits is None:
+            return None
+        hits, found = run.example_logits.argmax(1) == run.example_classes, {}
+        sides = {"with": run.labels, "without": run.known & ~run.labels}
+        for number, (side, shows) in product(np.unique(run.example_classes), sides.items()):
+            for concept, column in zip(run.concepts, shows.T, strict=True):
+                rows = column & (run.example_classes == number)
+                if number >= 0 and len(np.unique(run.groups[rows])) >= _SMALLEST_GROUP:
+                    name = f"{run.classes[number]} {side} {concept}"
+                    found[name] = _share(hits[rows], run.weights[:, rows])
+        if not found:
+            return None
+        worst = min(found, key=lambda name: found[name].value)
+        replicates = np.min([np.asarray(group.replicates) for group in found.values()], axis=0)
+        return Measurement(found[worst].value, None, replicates, details={"group": worst})

@@ -28,7 +28,8 @@ def under(prefix: str, settings: Mapping[str, Any]) -> dict[str, Any]:
 
 def configure(model: type[Model], values: Mapping[str, Any]) -> Model:
     owner = getattr(model, "name", model.__name__.lower())
-    for key in values.keys() - model.model_fields.keys():
+    passes_on = model.model_config.get("extra") == "allow"
+    for key in () if passes_on else values.keys() - model.model_fields.keys():
         if not model.model_fields:
             raise UserError(f"{owner} has no settings, so {key!r} cannot be set.")
         raise unknown(f"{owner} setting", key, model.model_fields)

@@ -1,21 +1,38 @@
 """Whether a site and a method suit an experiment. Both are checked before any training."""
 
 import copy
+from contextlib import suppress
 
-from cwbench.api import ConceptMethod, IntrinsicMethod, Splits
+import torch
+from torch import Tensor, nn
+
+from cwbench.api import ConceptMethod, ConceptModel, IntrinsicMethod, PlantedSplits, Splits
 from cwbench.backbones import Backbone
+from cwbench.nn import input_at
 from cwbench.runner.contract import checked_model
 from cwbench.runner.experiment import Experiment
+from cwbench.runner.network import Cut
+from cwbench.support.console import warn
 from cwbench.support.errors import UserError
 
 
 def default_site(backbone: Backbone, splits: Splits) -> str | None:
-    """The site where neither the user nor the task names one. None: the last numbered site."""
-    return None
+    """The site where neither the user nor the task names one. None: the last numbered site.
+
+    Edits need a site that nothing goes round, with some of the network still to come.
+    """
+    if not isinstance(splits, PlantedSplits) or not backbone.sites:
+        return None
+    paths = list(backbone.sites.values())
+    path = paths[max(0, 3 * len(paths) // 4 - 1)]
+    cut = Cut(backbone, path, backbone.input_size or splits.image_size, freezes_prefix=False)
+    return f".{_enclosing_site(cut) or path}"
 
 
 def check_site(experiment: Experiment) -> None:
     cut, layout = experiment.networks.cut, experiment.training.layout
+    if experiment.planted is not None:
+        _check_editing(cut)
     channels, _ = layout.at(cut.backbone_halves[1], cut.layer)
     if len(layout.concepts) > channels:
         raise UserError(
@@ -28,7 +45,7 @@ def check_method(method: ConceptMethod, experiment: Experiment) -> None:
     training, cut = experiment.training, experiment.networks.cut
     if "classes" in method.requires and training.rows.concept_classes is None:
         raise UserError(f"{method.name} needs concept examples that have classes.")
-    if "pairs" in method.requires:
+    if "pairs" in method.requires and training.pairs is None:
         raise UserError(f"{method.name} needs pairs of images, which only --task planted has.")
     if isinstance(method, IntrinsicMethod):
         try:
@@ -38,3 +55,48 @@ def check_method(method: ConceptMethod, experiment: Experiment) -> None:
         except Exception:
             return  # A bug in one plugin is reported when its turn comes, and stops no other.
         checked_model(method, model)
+
+
+def _check_editing(cut: Cut) -> None:
+    through, around = _routes(cut, cut.layer)
+    if not through:
+        raise UserError(
+            f"Nothing can be edited at {cut.layer}: no layer after it reads its output on the way "
+            "to the classes. Choose an earlier --layer, or leave it to the task."
+        )
+    if around:
+        better = _enclosing_site(cut)
+        warn(
+            f"A skip connection goes round {cut.layer}, so no edit there can control a concept. "
+            + (f"Use --layer {better}." if better else "Use the output of a whole block.")
+        )
+
+
+def _enclosing_site(cut: Cut) -> str | None:
+    """The site itself or the smallest module around it, whichever nothing goes round."""
+    names = cut.layer.split(".")
+    for path in (".".join(names[:length]) for length in range(len(names), 0, -1)):
+        with suppress(ValueError):  # A container that is never called, or gives no tensor.
+            if _routes(cut, path) == (True, False):
+                return path
+    return None
+
+
+@torch.no_grad()
+def _routes(cut: Cut, path: str) -> tuple[bool, bool]:
+    """Whether what reaches the head depends on the site's output, and on anything beside it."""
+    backbone, images = cut.backbone, cut.example()
+    model = ConceptModel(backbone.net, path, nn.Identity())
+    maps = model.maps(images)
+
+    def reaching_head(images: Tensor, maps: Tensor) -> Tensor:
+        with model.editing(lambda _: maps):
+            if backbone.head is None:
+                return model(images)
+            # A head that is yet to be fitted is zero, and its output would show nothing.
+            return input_at(model, backbone.net.get_submodule(backbone.head), images)
+
+    usual = reaching_head(images, maps)
+    others = reaching_head(images, maps.flip(0)), reaching_head(images.flip(0), maps)
+    through, around = (not torch.allclose(usual, other, 1e-4, 1e-7) for other in others)
+    return through, around

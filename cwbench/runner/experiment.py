@@ -1,16 +1,17 @@
 """What all the methods of a request share: the data on both sides of the split, and a backbone."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
 
-from cwbench.api import Layout, Splits, Task
+from cwbench.api import Layout, Pairs, PlantedSplits, Splits, Task
 from cwbench.backbones import Backbone
 from cwbench.data.streams import Stream
 from cwbench.records import Protocol
 from cwbench.runner.network import Cut, ImageReader
-from cwbench.runner.selection import Selection
+from cwbench.runner.pairs import PairedInputs
+from cwbench.runner.selection import Rows, Selection
 from cwbench.runner.trained_networks import Networks
 from cwbench.runner.training_data import TrainingSet
 from cwbench.training.budget import Budget
@@ -50,7 +51,10 @@ class Experiment:
             protocol,
         )
         layout = Layout(selection.concepts, len(splits.classes), cut.suffix_input_shape)
-        return cls(splits, selection, TrainingSet(selection.train, networks, layout))
+        pairs = None
+        if isinstance(splits, PlantedSplits):
+            pairs = _paired(splits.train_pairs, splits, selection, networks)
+        return cls(splits, selection, TrainingSet(selection.train, networks, layout, pairs))
 
     @property
     def networks(self) -> Networks:
@@ -77,7 +81,34 @@ class Experiment:
         pixels = networks.reader(test.concepts.images).take(test.concepts.rows)
         return networks.prefix.cached(pixels, "concept test images")
 
+    @property
+    def planted(self) -> PlantedSplits | None:
+        return self.splits if isinstance(self.splits, PlantedSplits) else None
+
+    @cached_property
+    def test_pairs(self) -> PairedInputs:
+        splits = self.planted
+        assert splits is not None
+        pairs = splits.validation_pairs if self.selection.validation else splits.test_pairs
+        return _paired(pairs, splits, self.selection, self.networks)
+
+    @cached_property
+    def unbiased_networks(self) -> Networks:
+        """The same stages and budget, on training images in which nothing is a shortcut."""
+        assert self.planted is not None
+        return replace(self.networks, main=Rows.of(self.planted.unbiased_train))
+
+    @cached_property
+    def unbiased_test_pairs(self) -> PairedInputs:
+        """The prefix differs where it was pretrained on the spot."""
+        pairs = self.test_pairs
+        return PairedInputs(self.unbiased_networks, pairs.clean, pairs.planted)
+
     @cached_property
     def _main_test_images(self) -> Stream:
         pixels = self.networks.reader(self.selection.test.main.images)
         return self.networks.prefix.cached(pixels, "main test images")
+
+
+def _paired(pairs: Pairs, splits: Splits, selection: Selection, networks: Networks) -> PairedInputs:
+    return PairedInputs.of(pairs, [splits.bank.index(c) for c in selection.concepts], networks)

@@ -15,6 +15,7 @@ from cwbench.nn.moments import population_moments
 from cwbench.records import Facts
 from cwbench.runner import contract
 from cwbench.runner.experiment import Experiment
+from cwbench.runner.planted import PlantedTest
 from cwbench.runner.site_outputs import SiteOutputs
 from cwbench.runner.training_data import MethodData
 from cwbench.training.devices import seed_everything
@@ -85,6 +86,13 @@ class Fitted:
         main = map(self.model.maps, self.experiment.main_test.batches("Reading the method's space"))
         moments = population_moments(map(self.readout.in_space, main), alone=True)
         return Representation(*(tensor.double().cpu().numpy() for tensor in (vectors, *moments)))
+
+    @cached_property
+    def planted(self) -> PlantedTest | None:
+        if self.experiment.planted is None:
+            return None
+        editable = self.axes_per_concept > 0
+        return PlantedTest(self.outputs, self.model, self.readout, editable, self.data.seed)
 
     @cached_property
     def boxes(self) -> Boxes | None:

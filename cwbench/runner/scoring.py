@@ -18,7 +18,6 @@ def gather_evidence(fitted: Fitted) -> Evidence:
     experiment = fitted.experiment
     test, main = experiment.selection.test.concepts, experiment.selection.test.main
     scores, vectors = fitted.test()
-    classes = experiment.selection.test.concept_classes
     arrays = {
         "scores": scores,
         "labels": test.labels.numpy(),
@@ -30,13 +29,16 @@ def gather_evidence(fitted: Fitted) -> Evidence:
         "main_weights": resample(main.groups, experiment.protocol),
         **fitted.outputs.main_test,
     }
+    if (classes := experiment.selection.test.concept_classes) is not None:
+        arrays["example_classes"] = classes.numpy()
+        if (places := test.places_in(main))[classes.numpy() >= 0].min() >= 0:
+            arrays["example_logits"] = arrays["logits"][places]
     return Evidence(
         concepts=experiment.selection.concepts,
         classes=experiment.splits.classes,
-        example_classes=None if classes is None else _read_only(classes.numpy()),
         own_space=fitted.own_space(),
         lab=fitted,
-        **{name: _read_only(array) for name, array in arrays.items()},
+        **{"example_classes": None} | {name: _read_only(array) for name, array in arrays.items()},
     )
 
 
@@ -50,6 +52,8 @@ def measure(fitted: Fitted, metrics: Sequence[Metric]) -> tuple[dict[str, Score]
         seed_everything(fitted.data.seed)
         try:
             if (found := metric.measure(evidence)) is not None:
+                for warning in found.details.get("warnings", ()):
+                    warn(f"{fitted.method.name}: {warning}")
                 protocol = fitted.experiment.protocol
                 scores[metric.name] = _score(metric, found, evidence, protocol)
         except Exception as error:
@@ -82,7 +86,7 @@ def _score(metric: Metric, found: Measurement, run: Evidence, protocol: Protocol
 
 def _rarest(metric: Metric, run: Evidence) -> int:
     """The photographs in the smallest group that a score rests on. They bound a perfect score."""
-    if metric.scope == "model":
+    if metric.scope == "model" or run.fitted.planted is not None:
         return int(np.unique(run.targets, return_counts=True)[1].min())
     sides = np.hstack([run.labels, run.known & ~run.labels])
     return min(len(np.unique(run.groups[side])) for side in sides.T)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from cwbench.api import ClassSplit, ConceptSplit, Images, Splits
+from cwbench.data.banks import attribute_groups, narrowed
 from cwbench.support.errors import UserError, plain, unknown
 from cwbench.support.files import digest
 
@@ -26,6 +27,8 @@ class Rows:
     labels: Tensor
     known: Tensor
     groups: np.ndarray
+    classes: Tensor | None = None
+    """Of concept examples, where the task states them."""
 
     @classmethod
     def of(cls, split: ClassSplit | ConceptSplit) -> "Rows":
@@ -38,14 +41,15 @@ class Rows:
             split.labels.long() if isinstance(split, ClassSplit) else split.labels.bool() & known
         )
         groups = rows if split.groups is None else split.groups.numpy()
-        return cls(split.images, rows, labels, known, groups)
+        return cls(split.images, rows, labels, known, groups, getattr(split, "classes", None))
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def where(self, keep: np.ndarray) -> "Rows":
         labels, known = self.labels[keep], self.known[keep]
-        return Rows(self.images, self.rows[keep], labels, known, self.groups[keep])
+        classes = None if self.classes is None else self.classes[keep]
+        return Rows(self.images, self.rows[keep], labels, known, self.groups[keep], classes)
 
     def columns(self, columns: list[int]) -> "Rows":
         return replace(self, labels=self.labels[:, columns], known=self.known[:, columns])
@@ -78,7 +82,9 @@ class SplitRows:
 
     @cached_property
     def concept_classes(self) -> Tensor | None:
-        """(n,) each concept example's class, or -1. None unless most of them are main images."""
+        """(n,) each concept example's class, or -1. None unless most of them have one."""
+        if self.concepts.classes is not None:
+            return self.concepts.classes
         places = torch.from_numpy(self.concepts.places_in(self.main))
         found = places >= 0
         return self.main.labels[places].where(found, -1) if 2 * found.sum() > len(found) else None
@@ -105,6 +111,7 @@ class Selection:
 
 def select(splits: Splits, concepts: Sequence[str], most: int, validation: bool) -> Selection:
     """`most` is the number of training examples kept of each concept in the bank."""
+    splits = narrowed(splits, concepts)
     main, main_test = Rows.of(splits.main_train), Rows.of(splits.main_test)
     labelled, test = Rows.of(splits.concept_train), Rows.of(splits.concept_test)
     official = [
@@ -143,6 +150,7 @@ def choose_concepts(
             "The data has classes but no concepts. Add some, or have them planted in it with "
             "--task planted --set task.base=folder."
         )
+    groups = {**attribute_groups(splits), **groups}
     spelling = {plain(name): name for name in splits.bank}
     chosen: list[str] = []
     for word in splits.concepts if asked is None else asked:

@@ -15,6 +15,7 @@ from cwbench.api.method import MainLabels
 from cwbench.api.readout import View, viewed
 from cwbench.data.streams import Stream
 from cwbench.records import Supervision
+from cwbench.runner.pairs import PairedInputs
 from cwbench.runner.selection import TrainingRows
 from cwbench.runner.trained_networks import Networks
 from cwbench.support.errors import UserError
@@ -28,6 +29,7 @@ class TrainingSet:
     rows: TrainingRows
     networks: Networks
     layout: Layout
+    pairs: PairedInputs | None = None
 
     @cached_property
     def pool(self) -> Stream:
@@ -116,7 +118,12 @@ class MethodData:
         return MainLabels(rows.main.labels.clone(), labelled.y[places] & known, known)
 
     def pairs(self, concept: int, step: int) -> tuple[Tensor, Tensor]:
-        raise UserError("This task has no pairs of images that differ in one concept.")
+        if (pairs := self._training.pairs) is None:
+            raise UserError("This task has no pairs of images that differ in one concept.")
+        self._seen.add("pairs")
+        random = np.random.default_rng([self.seed, step, concept])
+        rows = own_share(random.permutation(len(pairs.clean))[: self._batch_size])
+        return pairs.inputs(None)[rows], pairs.inputs(concept)[rows]
 
     def features(self, model: ConceptModel, view: View) -> Features:
         self._seen.add("labels")

@@ -69,6 +69,7 @@ class Wbc(Task):
     """Five kinds of white blood cell, with their shapes, colours and textures as concepts."""
 
     name = "wbc"
+    layer = "layer3.1"  # A block's output, as in `planted`, so that no skip path goes round it.
     concept_groups: ClassVar[Mapping[str, Sequence[str]]] = {
         name.replace("_", " "): [
             f"{name}={value}" for value in (values if len(values) > 2 else values[:1])

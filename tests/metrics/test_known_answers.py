@@ -226,3 +226,12 @@ def test_localisation_counts_the_peaks_in_a_box():
     found = in_a_network("localisation", boxes=boxes, maps=maps)
     assert found.per_concept.tolist() == [0.5, 1]
     assert found.details["chance"].tolist() == [1 / 4, 1 / 16]
+
+
+def test_worst_group_is_the_lowest_accuracy_of_a_group_that_is_large_enough():
+    classes, labels = np.arange(N) % 2, np.stack([np.arange(N) < 100, np.arange(N) >= N - 6], 1)
+    wrong = (np.arange(N) < 40) & (classes == 1) | labels[:, 1]
+    fields = {"example_classes": classes, "example_logits": np.eye(2)[classes ^ wrong]}
+    found = measure("worst_group", labels=labels, classes=["cat", "dog"], **fields)
+    assert (found.value, found.details) == (pytest.approx(0.6), {"group": "dog with a"})
+    assert measure("worst_group", labels=labels) is None

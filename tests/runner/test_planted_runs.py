@@ -1,0 +1,84 @@
+"""Whole runs on artefacts planted in a tiny `shapes`."""
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+import cwbench
+from cwbench.runner.execution import execute
+from cwbench.runner.planning import plan
+from cwbench.support.errors import UserError
+
+CONTROL = {"cause", "spill", "repair", "collateral", "effect_agreement"}
+SETTINGS = {"task.base": "shapes", "task.pretraining": 600, "task.test_images": 100}
+OPTIONS = {"task": "planted", "backbone": "small-cnn"}
+
+
+@pytest.mark.parametrize(
+    ("name", "facts"),
+    [
+        ("probe", ("frozen", "labels", 1)),
+        ("tcav", ("frozen", "labels", 1)),
+        ("class-only", ("frozen", "labels", 0)),
+        ("das", ("frozen", "pairs", 1)),
+        ("cem", ("trained", "labels", 1)),
+        ("group-balanced", ("trained", "labels", 0)),
+        ("erase-retrain", ("trained", "labels", 0)),
+    ],
+)
+def test_every_run_has_the_control_metrics_with_intervals(name, facts, run, request_for, tmp_path):
+    (outcome,) = run(name, SETTINGS, **OPTIONS)
+    record = outcome.record
+    assert tuple(record.facts.model_dump().values()) == facts
+    assert record.setup.layer == "block2"
+    assert all(record.metrics[metric].replicates for metric in CONTROL)
+    assert record.metrics["repair"].details.keys() == {"untouched", "ceiling"}
+    if not facts[2]:
+        assert record.metrics["repair"].value == record.metrics["repair"].details["untouched"]
+    for path in (tmp_path / "results").glob("*/*/*.safetensors"):
+        splits = plan(request_for(name, SETTINGS, **OPTIONS)).experiment.splits
+        images = torch.stack([splits.main_test.images.read(row, 32) for row in range(100)])
+        with torch.no_grad():
+            hits = cwbench.load(path)(images).argmax(1) == splits.main_test.labels
+        assert hits.float().mean() == pytest.approx(record.metrics["top1"].value)
+
+
+def test_a_folder_with_classes_and_no_concepts_is_a_base(request_for, tmp_path):
+    random = np.random.default_rng(0)
+    for number, name in enumerate(("cat", "dog")):
+        (tmp_path / "data/classes" / name).mkdir(parents=True)
+        for image in range(60):
+            pixels = random.integers(60 * number, 190, (32, 32, 3), np.uint8)
+            Image.fromarray(pixels).save(tmp_path / f"data/classes/{name}/{image}.png")
+    request = request_for("group-balanced", data=tmp_path / "data", **OPTIONS)
+    settings = {
+        "task.base": "folder",
+        "task.examples": "independent",
+        "train.steps": 4,
+        "train.pretraining": 4,
+    }
+    (outcome,) = execute(plan(request.model_copy(update={"settings": settings})))
+    assert outcome.error is None and outcome.record.metrics.keys() >= CONTROL
+
+
+def test_a_site_that_a_skip_connection_goes_round_gets_a_better_one_named(request_for, capsys):
+    plan(request_for("lda", SETTINGS, layer="block2", **OPTIONS))
+    assert "skip" not in capsys.readouterr().err
+    plan(request_for("lda", SETTINGS, layer="4", **OPTIONS))
+    assert "goes round block2.bn1" in (said := capsys.readouterr().err)
+    assert "--layer block2." in said
+
+
+@pytest.mark.parametrize(
+    ("method", "settings", "options", "says"),
+    [
+        ("lda", SETTINGS, OPTIONS | {"layer": "fc"}, "Nothing can be edited at fc"),
+        ("lda", SETTINGS | {"task.exampels": "biased"}, OPTIONS, "Did you mean examples"),
+        ("lda", SETTINGS | {"task.base": "planted"}, OPTIONS, "cannot be the base"),
+        ("das", {}, {}, "needs pairs"),
+    ],
+)
+def test_a_mistake_is_refused_before_training(method, settings, options, says, request_for):
+    with pytest.raises(UserError, match=says):
+        plan(request_for(method, settings, **options))
