@@ -8,6 +8,9 @@ import numpy as np
 
 from cwbench.api import ClassSplit, ConceptSplit, ImageFiles, Images, Splits
 
+_Parts = Mapping[str, Mapping[str, ClassSplit | ConceptSplit]]
+"""By kind, then by side."""
+
 
 @dataclass(frozen=True)
 class Inspection:
@@ -36,8 +39,9 @@ def inspect(splits: Splits) -> Inspection:
             unknown += (~part.known).sum(0).numpy()
     counts = zip(*map(_positives, concept.values()), unknown.tolist(), strict=True)
 
+    parts: _Parts = {"class": main, "concept": concept}
     unreadable = list(splits.skipped)
-    for images in (part.images for part in (*main.values(), *concept.values())):
+    for images in (part.images for sides in parts.values() for part in sides.values()):
         if isinstance(images, ImageFiles):
             unreadable += images.scan().problems.values()
     return Inspection(
@@ -45,7 +49,7 @@ def inspect(splits: Splits) -> Inspection:
         dict(zip(splits.classes, zip(*sizes, strict=False), strict=False)),
         dict(zip(splits.bank, counts, strict=True)),
         list(dict.fromkeys(unreadable)),
-        [*splits.notes, *_overlaps({"class": main, "concept": concept}, splits.image_size)],
+        [*splits.notes, *_overlaps(parts, splits.image_size)],
     )
 
 
@@ -53,9 +57,7 @@ def _positives(part: ConceptSplit) -> list[int]:
     return (part.labels if part.known is None else part.labels & part.known).sum(0).tolist()
 
 
-def _overlaps(
-    parts: Mapping[str, Mapping[str, ClassSplit | ConceptSplit]], size: int
-) -> Iterator[str]:
+def _overlaps(parts: _Parts, size: int) -> Iterator[str]:
     content = {
         (kind, side): _content(part.images, size)
         for kind, sides in parts.items()

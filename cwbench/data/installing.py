@@ -119,7 +119,8 @@ def _check_space(downloads: Sequence[Download], work: Path) -> None:
 def _install_any(download: Download, root: Path) -> None:
     """From the publisher, or else from the first copy that serves."""
     work, home = root / _WORK, root / download.into
-    sources, faults = [download, *download.copies], []
+    sources = [download, *download.copies]
+    faults: list[str] = []
     # An archive that is here already, from an interrupted run or saved by hand, goes first.
     for source in sorted(sources, key=lambda source: not (work / name_of(source)).exists()):
         if faults:

@@ -50,14 +50,17 @@ def read_attribute(heading: str, cells: list[str], blanks: Blanks) -> Attribute:
             return _attribute(kind, [heading], among_numbers.cleared(heading, cells), shown)
     # A few mistyped cells must be reported, and not turn a concept into categories.
     expected, odd = min(strays.items(), key=lambda pair: pair[1].total())
-    if 0 < odd.total() < min(ConceptSplit.FEWEST, 0.2 * answers.total()):
+    few = min(ConceptSplit.FEWEST, 0.2 * answers.total())
+    if 0 < odd.total() < few:
         raise BadCell(next(iter(odd)), expected)
 
     cells = blanks.cleared(heading, cells, names=["none"])
     values = [cell for cell in dict.fromkeys(cells) if cell]
     if not values:
         raise Unusable("is empty")
-    if answers and not _unreadable(answers, _number):
+    if 0 < (words := _unreadable(answers, _number)).total() < few:
+        raise Unusable(f"has {next(iter(words))[:60]!r} among its numbers")
+    if answers and not words:
         numbers = {cell: _number(cell) for cell in answers}
         whole = all(number.is_integer() for number in numbers.values())
         if not whole or len(set(numbers.values())) > _MOST_GRADES:

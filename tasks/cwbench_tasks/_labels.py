@@ -12,8 +12,8 @@ from cwbench_tasks import _table_files
 from cwbench_tasks._attributes import Attribute, BadCell, Unusable, read_attribute, read_names
 from cwbench_tasks._examples import Findings
 from cwbench_tasks._folders import is_image
-from cwbench_tasks._listing import EITHER, NO_CLASS, SPLITS, UNKNOWN, Listing, sides_of
-from cwbench_tasks._names import Blanks, distinct, fold, is_list
+from cwbench_tasks._listing import EITHER, NO_CLASS, PRESENT, SPLITS, UNKNOWN, Listing, sides_of
+from cwbench_tasks._names import Blanks, distinct, fold, is_list, slips
 from cwbench_tasks._table_files import USUAL, Columns
 from cwbench_tasks._tables import Table, as_integer
 
@@ -56,6 +56,9 @@ def list_rows(
             cell.lower() for cell in blanks.cleared(table.headings[column], table.columns[column])
         ]
     findings.notes += blanks.notes()
+    sizes = np.bincount(labels[labels != NO_CLASS]), np.sum(states == PRESENT, axis=0)
+    for names, counts in zip((classes, bank), sizes, strict=True):
+        findings.notes += slips(dict(zip(names, counts.tolist(), strict=True)))
     if idle := np.flatnonzero((labels == NO_CLASS) & (states == UNKNOWN).all(axis=1)).tolist():
         findings.notes.append(
             f"{len(idle):,} rows have neither a class nor a concept, and are not used. "
@@ -196,6 +199,6 @@ def _sides(
         raise table.bad_cell(column, odd[0], "train, val or test")
     side = sides_of(set(map(str, splits.values())))
     sides = np.array([side[str(splits[cell])] if cell else EITHER for cell in cells])
-    if splits and (ours := int((sides == EITHER).sum())):
+    if ours := int((sides == EITHER).sum()):
         findings.notes.append(f"{ours:,} rows have no split, so cwbench splits them.")
     return sides

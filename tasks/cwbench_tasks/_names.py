@@ -2,10 +2,12 @@
 
 import ast
 import re
+import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 
+from cwbench.api import ConceptSplit
 from cwbench_tasks._folders import composed
 from cwbench_tasks._tables import is_blank
 
@@ -26,6 +28,17 @@ def distinct(names: Iterable[str]) -> dict[str, str]:
         spelling.setdefault(fold(name), composed(name))
     numbers = all(name.isdecimal() for name in spelling)
     return dict(sorted(spelling.items(), key=lambda pair: (numbers * len(pair[0]), pair[1])))
+
+
+def slips(rows: Mapping[str, int]) -> list[str]:
+    """Notes on the rare names that are a commoner one but for punctuation, such as "zebra."."""
+    commonest: dict[str, str] = {}
+    notes = []
+    for name, count in Counter(rows).most_common():
+        letters = re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", name).lower())
+        if (usual := commonest.setdefault(letters, name)) != name and count < ConceptSplit.FEWEST:
+            notes.append(f"{name!r} ({count} rows) is kept apart from {usual!r}. Is it mistyped?")
+    return notes
 
 
 def is_list(cell: str) -> bool:

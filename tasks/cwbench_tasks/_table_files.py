@@ -176,7 +176,8 @@ def locate(root: Path, table: Table, cells: list[str], images: str | None) -> li
             if _spelt(path).endswith(f"/{cell}"):
                 homes.add(Path(path).parents[cell.count("/")])
     if len(homes) == 1 and not images:
-        return [_on_disk(*homes, cell) for cell in cells]
+        (home,) = homes
+        return [_on_disk(home, cell) for cell in cells]
     cure = 'Name their folder as images = "…" in the [table] of a cwbench.toml'
     if len(homes) > 1:
         folders = ", ".join(sorted(str(home.relative_to(root)) for home in homes)[:4])

@@ -250,6 +250,13 @@ def test_rows_that_tell_nothing_are_counted(load):
         assert note in told(splits)
 
 
+def test_a_stray_cell_is_pointed_out(load):
+    splits = load(label=["a", "b"] * 17 + ["a", "b."], depth=["1.5", "2"] * 17 + ["3", "#DIV/0!"])
+    assert "'b.' (1 rows) is kept apart from 'b'" in told(splits)
+    assert "depth has '#DIV/0!' among its numbers" in told(splits)
+    assert "mistyped" not in told(load(label=["A+", "A-"]))
+
+
 def test_a_table_without_concepts_loads(load):
     assert (load().bank, len(load().main_train.images)) == ([], 28)
 

@@ -28,6 +28,12 @@ def file_lists(disk, train_folder, val_folder):
         disk.folders(*(f"places365/{train_folder}/{name}" for name in ("y/yard", "b/bakery/shop")))
 
 
+def test_an_empty_class_folder_is_named(disk):
+    disk.scenes(), disk.coco("val2017")
+    (disk.root / "places/train/pond").mkdir()
+    assert "Classes with no training image: 'pond'." in PlacesCoco().load(disk.root).notes
+
+
 def test_crops_leave_out_crowds_and_boxes_that_are_small_inside_the_image(sample):
     splits = PlacesCoco().load(sample.root)
     assert (splits.bank, splits.concepts) == (["person", "bed"], ["bed", "person"])
