@@ -7,6 +7,7 @@ import tempfile
 import traceback
 from collections.abc import Callable, Generator, Iterator, Mapping
 from pathlib import Path
+from typing import TypeVar
 from unittest.mock import patch
 
 import numpy as np
@@ -21,6 +22,8 @@ from cwbench.runner.fitting import Fitter
 from cwbench.runner.planning import plan
 from cwbench.runner.request import Request
 from cwbench.support.errors import UserError
+
+T = TypeVar("T")
 
 _TINY = {"task.images": 240, "task.pretraining": 10, "train.steps": 10, "train.batch_size": 16}
 
@@ -40,12 +43,13 @@ def trial(method: str, settings: Mapping[str, str]) -> Iterator[str]:
         planned = plan(request)
         return Fitter(planned.experiment).fit(planned.methods[0], seed=0)
 
-    with _scratch_cache(method):
-        scores = yield from _checks(method, fit)
-    with _scratch_cache(method):
+    def again(scores: np.ndarray) -> Generator[str, None, None]:
         advice = "for the same seed. Draw from torch, numpy.random or random, which are seeded"
         _require_same(method, scores, fit(), advice)
         yield "is deterministic"
+
+    scores = yield from _in_scratch_cache(method, _checks(method, fit))
+    yield from _in_scratch_cache(method, again(scores))
 
 
 def _checks(method: str, fit: Callable[..., Fitted]) -> Generator[str, None, np.ndarray]:
@@ -92,33 +96,28 @@ def _require_same(method: str, scores: np.ndarray, again: Fitted, otherwise: str
         raise UserError(f"{method}: the scores differ {otherwise}.")
 
 
-@contextlib.contextmanager
-def _scratch_cache(method: str) -> Iterator[None]:
+def _in_scratch_cache(method: str, checks: Generator[str, None, T]) -> Generator[str, None, T]:
     """Nothing is reused or kept, and a crash is reported at the plugin's own line."""
     scratch = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
     with scratch as folder, patch.dict(os.environ, CWBENCH_CACHE=folder):
         try:
             with contained():
-                yield
+                return (yield from checks)
         except Exception as error:
-            earlier: BaseException | None = error
-            while earlier:
-                traceback.clear_frames(earlier.__traceback__)
-                earlier = earlier.__context__
-            if isinstance(error, UserError):
-                raise
-            raise _at_plugins_line(method, error) from error
+            # Only the text is kept: the error's frames hold cache files open.
+            fault = str(error) if isinstance(error, UserError) else _at_plugins_line(method, error)
         finally:
             gc.collect()  # Windows cannot remove a file that is still open.
+    raise UserError(fault)
 
 
-def _at_plugins_line(method: str, error: Exception) -> UserError:
+def _at_plugins_line(method: str, error: Exception) -> str:
     frames = traceback.extract_tb(error.__traceback__)
     # The first frame outside the harness is the plugin's.
     harness = Path(__file__).parents[1], Path(torch.__file__).parent, Path(contextlib.__file__)
     foreign = (f for f in frames if not any(map(Path(f.filename).is_relative_to, harness)))
     frame = next(foreign, frames[-1])
-    return UserError(
+    return (
         f"{method} raised {type(error).__name__}: {error}\n"
         f"at {frame.filename}:{frame.lineno}: {frame.line}"
     )
