@@ -22,7 +22,9 @@ _SETTLING_IMAGES = 1024
 def pretrain(net: nn.Module, objective: Objective, steps: int, key: str) -> nn.Module:
     """Train random weights on the main objective. `key` lets an interrupted run resume."""
     budget = Budget(steps=steps, learning_rate=_PRETRAINING_RATE)
-    BudgetTrainer(objective, budget, 0, key, "Pretraining the network").train(net)
+    BudgetTrainer(objective, budget, 0, key, "Pretraining the network", from_scratch=True).train(
+        net
+    )
     return net
 
 

@@ -22,6 +22,7 @@ from cwbench.training.states import claim
 
 CHECKPOINT_SECONDS = 60.0
 _STATISTICS_BATCHES = 16
+_FULL_RATE_CONVOLUTIONS = 2
 _MOMENTUM, _WEIGHT_DECAY, _WARM_UP_SHARE = 0.9, 1e-4, 0.05
 
 
@@ -64,6 +65,7 @@ class BudgetTrainer:
     control: Callable[[], tuple[nn.Module, dict[str, int]]] | None = None
     """Gives the network that post-hoc methods read, and its counts, usually from the cache."""
     counts: dict[str, int] = field(default_factory=dict)
+    from_scratch: bool = False
     plain: bool = False
     """Whether the budget went on the main objective alone, as the control's does."""
 
@@ -92,7 +94,7 @@ class BudgetTrainer:
 
         model.to(device).train()
         total_loss = _across_processes(_Loss(model, main_loss or cross_entropy, loss), device)
-        optimiser = torch.optim.SGD(_groups(model), 0, _MOMENTUM)
+        optimiser = torch.optim.SGD(_groups(model, self.from_scratch), 0, _MOMENTUM)
         mixed = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
         with claim(f"{self.key}-unfinished") as slot:
             done = 0
@@ -184,18 +186,24 @@ class BudgetTrainer:
         return map(own_share, islice(batches, done, self.steps))
 
 
-def _groups(model: nn.Module) -> list[dict[str, Any]]:
+def _groups(model: nn.Module, from_scratch: bool) -> list[dict[str, Any]]:
     """Each parameter with the factor on its learning rate.
 
     Before a normalisation, a filter of length ℓ turns ℓ² times slower under SGD. Weights from
     LAMB or Adam have ℓ² in the hundreds and would not move at all, so the factor makes up for it.
     It must not speed up their decay.
+
+    Each convolution's noisy steps disturb a trained network about equally, so they share the rate.
     """
     filters = {m.weight for m in model.modules() if isinstance(m, nn.Conv2d)}
+    share = (
+        1 if from_scratch else _FULL_RATE_CONVOLUTIONS / max(len(filters), _FULL_RATE_CONVOLUTIONS)
+    )
     groups = []
     for p in model.parameters():
-        scale = max(1, float(p.detach().square().sum()) / len(p)) if p in filters else 1
-        groups.append({"params": [p], "scale": scale, "weight_decay": _WEIGHT_DECAY / scale})
+        length = max(1, float(p.detach().square().sum()) / len(p)) if p in filters else 1
+        scale = share * length if p in filters else 1
+        groups.append({"params": [p], "scale": scale, "weight_decay": _WEIGHT_DECAY / length})
     return groups
 
 
