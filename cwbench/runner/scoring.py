@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from cwbench.api import Evidence, Measurement, Metric
+from cwbench.plugins.containment import contained
 from cwbench.records import Protocol, Score, pack
 from cwbench.records.statistics import interval, resample
 from cwbench.runner.fitted import Fitted
@@ -51,7 +52,9 @@ def measure(fitted: Fitted, metrics: Sequence[Metric]) -> tuple[dict[str, Score]
             say(f"{fitted.method.name}: measuring {metric.name}.")
         seed_everything(fitted.data.seed)
         try:
-            if (found := metric.measure(evidence)) is not None:
+            with contained():
+                found = metric.measure(evidence)
+            if found is not None:
                 for warning in found.details.get("warnings", ()):
                     warn(f"{fitted.method.name}: {warning}")
                 protocol = fitted.experiment.protocol

@@ -3,6 +3,7 @@
 Each stage takes a network and returns one. `trainer.BudgetTrainer` then spends the budget.
 """
 
+import copy
 from collections import defaultdict
 from contextlib import ExitStack
 
@@ -36,9 +37,14 @@ def settle_batchnorm(net: nn.Module, objective: Objective) -> nn.Module:
     data, that alone changes the network, and a short budget is spent on repairing it.
     """
     moments: dict[nn.Module, list[Tensor]] = defaultdict(list)
+    samples: dict[nn.Module, Tensor] = {}
 
     def measure(norm: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        if len(inputs) != 1 or inputs[0].shape[1] != norm.num_features:
+            return  # A subclass that takes a condition, or its channels last.
         x = inputs[0]
+        if norm not in samples:
+            samples[norm] = x[:2].clone()
         variance, mean = torch.var_mean(x, [0, *range(2, x.ndim)], correction=0)
         cells, mean = x.numel() // x.shape[1], mean.double()
         moments[norm].append(cells * torch.stack([mean**0, mean, variance + mean**2]))
@@ -56,7 +62,11 @@ def settle_batchnorm(net: nn.Module, objective: Objective) -> nn.Module:
     for norm in filter(moments.__contains__, norms):
         cells, total, squares = torch.stack(moments[norm]).sum(0)
         mean = total / cells
+        before, state = norm(samples[norm].clone()), copy.deepcopy(norm.state_dict())
         _rebase(norm, mean, (squares / cells - mean**2).clamp(min=0))
+        # A subclass may have another formula, and a pruned weight is computed anew at each call.
+        if (norm(samples[norm]) - before).abs().max() > 1e-3 * before.abs().max() + 1e-5:
+            norm.load_state_dict(state)
     return net
 
 

@@ -14,6 +14,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.parallel import DistributedDataParallel
 
 from cwbench.data.streams import Stream
+from cwbench.nn.paths import put_at
 from cwbench.support.console import say, track
 from cwbench.support.errors import UserError
 from cwbench.training.budget import Budget
@@ -152,11 +153,12 @@ class BudgetTrainer:
         """
         model.eval()
         norms = {m: m.momentum for m in model.modules() if isinstance(m, _BatchNorm)}
-        for norm in norms:
-            norm.reset_running_stats()
-            norm.train().momentum = None
         batches = islice(self._rows(0, sampling), _STATISTICS_BATCHES)
-        for inputs in self.objective.inputs.load(batches):
+        for seen, inputs in enumerate(self.objective.inputs.load(batches), 1):
+            # No reset: a subclass that is frozen would be left without its statistics.
+            for norm in norms:
+                norm.train()
+                norm.momentum = 1 / seen
             model(inputs)
         for norm, momentum in norms.items():
             norm.momentum = momentum
@@ -211,7 +213,10 @@ def _across_processes(loss: nn.Module, device: torch.device) -> nn.Module:
     if world_size() == 1:
         return loss
     if device.type == "cuda":
-        loss = nn.SyncBatchNorm.convert_sync_batchnorm(loss)
+        for path, module in list(loss.named_modules()):
+            # Converting a subclass would drop whatever else it does, such as an activation.
+            if type(module) in (nn.BatchNorm1d, nn.BatchNorm2d):
+                put_at(loss, path, nn.SyncBatchNorm.convert_sync_batchnorm(module))
     return DistributedDataParallel(loss, broadcast_buffers=False, find_unused_parameters=True)
 
 
