@@ -17,7 +17,9 @@ from cwbench.cli.leaderboard import leaderboard
 from cwbench.cli.listing import list_
 from cwbench.cli.report import report
 from cwbench.cli.run import run
+from cwbench.cli.suite import suite
 from cwbench.cli.sweep import sweep
+from cwbench.cli.verify import verify
 from cwbench.support.console import say
 from cwbench.support.errors import UserError
 from cwbench.support.exits import exits_as_errors, private_stdout
@@ -30,7 +32,19 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (run, leaderboard, list_, check, compare, sweep, report, explain, cache):
+for command in (
+    run,
+    suite,
+    leaderboard,
+    list_,
+    check,
+    compare,
+    verify,
+    sweep,
+    report,
+    explain,
+    cache,
+):
     app.command(command.__name__.rstrip("_"))(command)
 app.add_typer(data.app, name="data")
 for registered in (*app.registered_commands, *data.app.registered_commands):

@@ -3,6 +3,7 @@
 import sys
 import traceback
 from contextlib import redirect_stdout
+from itertools import chain
 from pathlib import Path
 from typing import Annotated
 
@@ -34,7 +35,7 @@ def run(
     weights: Annotated[str | None, Option(help="A hub id, a file, places365 or none.")] = None,
     layer: Annotated[str | None, Option(help="The paper's number, or a module path.")] = None,
     concepts: Annotated[str | None, Option(help="a,b,c, or one of the task's groups.")] = None,
-    seed: int = 0,
+    seed: Annotated[str, Option(help="One, or several with commas: 0,1,2.")] = "0",
     settings: Settings = None,
     metrics: Annotated[str, Option(help="Costly metrics to add: a,b,c or all.")] = "",
     validation: Annotated[
@@ -60,7 +61,6 @@ def run(
         "weights": weights,
         "layer": layer,
         "concepts": None if concepts is None else split(concepts),
-        "seed": seed,
         "settings": parse_assignments(settings or []),
         "metrics": split(metrics),
         "validation": validation,
@@ -68,23 +68,26 @@ def run(
         "batch_size": batch_size,
         "results": results,
     }
-    request = configure(Request, options)
+    requests = [configure(Request, options | {"seed": one}) for one in split(seed) or [seed]]
+    seeds = list(dict.fromkeys(request.seed for request in requests))
 
     from cwbench.runner.execution import execute
     from cwbench.runner.planning import plan
+    from cwbench.runner.seeds import seeded
     from cwbench.training.devices import rank
 
     stdout, records, errors = sys.stdout, [], []
     # Whatever a plugin prints must not get among the records.
     with redirect_stdout(sys.stderr):
-        for outcome in execute(plan(request)):
+        for outcome in chain.from_iterable(map(execute, seeded(plan(requests[0]), seeds))):
             if outcome.error is not None:
                 errors.append(outcome.error)
-                _explain(outcome.name, outcome.error)
+                explain_failure(outcome.name, outcome.error)
             if (record := outcome.record) is not None and rank() == 0:
                 records.append(record)
                 done = "finished already, so reused" if outcome.reused else f"{record.seconds} s"
-                say(f"{outcome.name}: {done} (run {record.run_id}).")
+                which = f", seed {record.seed}" if len(seeds) > 1 else ""
+                say(f"{outcome.name}{which}: {done} (run {record.run_id}).")
                 if as_json:
                     print(record.model_dump_json(), file=stdout, flush=True)
     if records and not as_json:
@@ -97,7 +100,7 @@ def run(
         raise typer.Exit(2 if all(isinstance(error, UserError) for error in errors) else 1)
 
 
-def _explain(name: str, error: Exception) -> None:
+def explain_failure(name: str, error: Exception) -> None:
     if isinstance(error, UserError):
         named = str(error).startswith((f"{name}:", f"{name} "))
         say(f"Error: {error}" if named else f"Error: {name}: {error}", style="red")

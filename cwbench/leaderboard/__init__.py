@@ -2,5 +2,6 @@
 
 `sources` finds records, and `grouping` sorts them into boards of comparable entries. `comparison`
 says which of two entries is ahead, and `ranks` which of many. `tables` lays boards out, and
-`terminal`, `markdown`, `latex` and `flat` write them.
+`terminal`, `markdown`, `latex` and `flat` write them. `overall` and `standings` do the same for
+the suite, across tasks.
 """

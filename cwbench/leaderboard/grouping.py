@@ -204,9 +204,16 @@ def _board(heading: str, by_age: list[Record]) -> Board:
         f"Runs of {runs[0].method} from an older source are left out: {len(runs)}."
         for runs in partition(stale, lambda record: record.method)
     ]
+    notes += mixed_sources(current)
+    machines = {(r.hardware, r.versions.get("torch")) for r in current}
+    if len(machines) > 1 and any(r.recipe > 1 and "pretraining" in r.setup.budget for r in current):
+        notes.append(
+            "These runs trained their network from random weights on different machines or thread "
+            "counts. Rounding can then move results by more than the intervals."
+        )
     groups = partition(current, _entry_key)
     entries = map(Entry, labels([runs[-1] for runs in groups]), groups)
-    return Board(heading, sorted(entries, key=lambda e: e.label), notes + mixed_sources(current))
+    return Board(heading, sorted(entries, key=lambda e: e.label), notes)
 
 
 def _entry_key(record: Record) -> str:

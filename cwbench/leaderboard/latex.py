@@ -86,7 +86,12 @@ def _row(row: Row, block: list[int], method: float) -> Iterator[str]:
     cells = [row.cells[i] for i in block]
     start = [_plain(wording.rank(row)), _box(row.entry.label, method), _plain(wording.seeds(row))]
     yield " & ".join([*start, *map(_value, cells)]) + r" \\"
-    below = ["", wording.facts(row), "", *(wording.span(c.estimate) if c else "" for c in cells)]
+    below = [
+        "",
+        wording.facts(row.entry),
+        "",
+        *(wording.span(c.estimate) if c else "" for c in cells),
+    ]
     if any(below):
         yield " & ".join(text and rf"\scriptsize {_plain(text)}" for text in below) + r" \\"
 

@@ -32,7 +32,7 @@ def _lines(table: Table) -> list[list[str]]:
     ]
     for row in table.rows:
         start = [wording.rank(row), _escaped(row.entry.label), wording.seeds(row)]
-        lines.append([*start, *[wording.facts(row)] * observed, *map(_cell, row.cells)])
+        lines.append([*start, *[wording.facts(row.entry)] * observed, *map(_cell, row.cells)])
     return lines
 
 

@@ -145,7 +145,8 @@ def _table(
     heading: str, entries: list[Entry], columns: list[Filled], notes: list[str], ranked: bool = True
 ) -> Table:
     protocol = entries[0].newest.rules
-    cells, ranks = [], {}
+    cells: list[list[Cell | None]] = []
+    ranks: dict[int, Rank] = {}
     for column, samples in columns:
         leaders = []
         if column.direction != "neither":

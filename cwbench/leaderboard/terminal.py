@@ -18,7 +18,7 @@ _HEADER_WIDTH = 20
 
 
 def print_tables(tables: Sequence[Table]) -> None:
-    console = _console()
+    console = plain_console()
     for table in tables:
         console.print(printable(table.heading), style="bold")
         for grid in _grids(table, console.width):
@@ -31,12 +31,12 @@ def print_tables(tables: Sequence[Table]) -> None:
 
 
 def print_comparisons(comparisons: Sequence[Comparison]) -> None:
-    console = _console()
+    console = plain_console()
     for comparison in comparisons:
         a, b, verdict = comparison.a, comparison.b, comparison.overall.verdict
         console.print(printable(comparison.heading), style="bold")
         console.print(printable(f"{a} minus {b}, on {comparison.metric}: {verdict}"))
-        grid = _grid()
+        grid = plain_grid()
         grid.add_column("", overflow="fold")
         for header in ("difference", "95% interval", "verdict"):
             grid.add_column(header, justify="right")
@@ -52,11 +52,11 @@ def print_comparisons(comparisons: Sequence[Comparison]) -> None:
         console.print()
 
 
-def _console() -> Console:
+def plain_console() -> Console:
     return Console(markup=False, highlight=False, emoji=False)
 
 
-def _grid() -> Grid:
+def plain_grid() -> Grid:
     return Grid(box=box.SIMPLE_HEAD, show_edge=False, padding=0)
 
 
@@ -91,11 +91,11 @@ def _grids(table: Table, width: int) -> list[Grid]:
     widths = [
         min(max(map(cell_len, "\n".join(column).split("\n"))), _HEADER_WIDTH) for column in texts
     ]
-    facts = [wording.facts(row) for row in table.rows]
+    facts = [wording.facts(row.entry) for row in table.rows]
     room = width - max(map(len, ranks)) - max(_METHOD_WIDTH, *map(len, facts)) - len("  seeds")
     grids = []
     for block in blocks(table.columns, [needed + 1 for needed in widths], room):
-        grid = _grid()
+        grid = plain_grid()
         grid.add_column("#" * any(ranks), no_wrap=True)
         grid.add_column("method" + "\nobserved" * any(facts), overflow="fold")
         grid.add_column("seeds", justify="center", no_wrap=True)

@@ -65,7 +65,7 @@ def _letter(letter: str) -> str | None:
     """None for one that TeX's standard fonts lack."""
     if letter in _SIGNS or letter.isascii():
         return _SIGNS.get(letter, letter)
-    base, *marks = unicodedata.normalize("NFD", letter)
+    base, *marks = list(unicodedata.normalize("NFD", letter))
     if base.isascii() and base.isalpha() and len(marks) == 1 and marks[0] in _ACCENTS:
         return f"\\{_ACCENTS[marks[0]]}{{{base}}}"
     return None

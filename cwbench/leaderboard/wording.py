@@ -1,5 +1,6 @@
 """The text of cells and legends, common to the formats that people read."""
 
+from cwbench.leaderboard.grouping import Entry
 from cwbench.leaderboard.tables import REFERENCES, Cell, Column, Row, Table
 from cwbench.records.statistics import Estimate
 
@@ -41,8 +42,8 @@ def seeds(row: Row) -> str:
     return _range(min(counts), max(counts))
 
 
-def facts(row: Row) -> str:
-    seen = row.entry.facts
+def facts(entry: Entry) -> str:
+    seen = entry.facts
     return f"{seen.network}, {seen.supervision}, {seen.axes_per_concept}" if seen else ""
 
 

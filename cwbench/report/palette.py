@@ -6,9 +6,9 @@ from typing import Any
 
 from cwbench.leaderboard.grouping import Board, Entry, partition
 
-# Okabe and Ito's colours and Paul Tol's: cool for post-hoc methods, warm for intrinsic ones. No
-# twelve colours are distinct to every reader, so the marker alone tells the method too.
-_BUILT_IN = {
+# Mostly Okabe and Ito's colours and Paul Tol's: cool for post-hoc methods, warm for intrinsic ones.
+# So many colours are not distinct to every reader, so the marker alone tells the method too.
+_BUILT_IN: dict[str, tuple[str, object]] = {
     "random": ("#999999", "X"),
     "mean-difference": ("#332288", "v"),
     "lda": ("#56B4E9", "^"),
@@ -21,6 +21,16 @@ _BUILT_IN = {
     "cbm": ("#E69F00", "P"),
     "cw": ("#D55E00", "o"),
     "cw-plus": ("#882255", "*"),
+    "decorrelated-probe": ("#004488", (4, 1, 0)),
+    "class-only": ("#666666", (6, 2, 0)),
+    "leace": ("#009E73", (4, 1, 45)),
+    "class-adjusted": ("#6699CC", (6, 1, 0)),
+    "das": ("#0099BB", (3, 0, 30)),
+    "pca": ("#88AA88", "3"),
+    "nmf": ("#336600", "4"),
+    "sae": ("#9988CC", (5, 2, 0)),
+    "cem": ("#BB8800", (5, 0, 180)),
+    "cw-routed": ("#CC0011", (8, 1, 0)),
 }
 _OTHER_COLOURS = ("#AA4499", "#664400", "#EE3377", "#225555", "#7777DD")
 _OTHER_MARKERS = ("d", "1", "x", "H", "+", "2", "8")
@@ -49,7 +59,7 @@ class Palette:
                 self._styles[entry.key] = {
                     "color": colour,
                     "marker": marker,
-                    "markersize": 10 if marker == "*" else 6,
+                    "markersize": 10 if marker == "*" else 8 if isinstance(marker, tuple) else 6,
                     "fillstyle": fill,
                     "linestyle": dashes,
                 }

@@ -1,19 +1,15 @@
 """A finished run, rebuilt from its record."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-
-from huggingface_hub import try_to_load_from_cache
-from huggingface_hub.errors import HFValidationError
 
 from cwbench.api import ConceptMethod, ConceptModel, IntrinsicMethod, Splits, Task
 from cwbench.api.readout import as_readout
 from cwbench.backbones import Backbone, load_backbone
-from cwbench.backbones.architectures import RANDOM, family
 from cwbench.backbones.loading import OWN
-from cwbench.backbones.weights import PLACES365
-from cwbench.plugins.code import names_code, source_digest
-from cwbench.plugins.registry import METHODS, TASKS
+from cwbench.data.downloads import load_splits
+from cwbench.plugins.code import source_digest
+from cwbench.plugins.registry import METHODS
 from cwbench.plugins.settings import configure
 from cwbench.records import RECIPE, Record
 from cwbench.runner import checkpoint as checkpoints
@@ -21,47 +17,42 @@ from cwbench.runner.experiment import Experiment
 from cwbench.runner.fitted import Fitted
 from cwbench.runner.fitting import Fitter
 from cwbench.runner.network import FrozenPrefix
+from cwbench.runner.recorded import (
+    Given,
+    at_hand,
+    named,
+    recorded_task,
+    require_hashes,
+    require_same,
+    weights_not_found,
+)
 from cwbench.runner.selection import choose_concepts, select
 from cwbench.runner.site_outputs import SiteOutputs
 from cwbench.runner.trained_networks import Trained
 from cwbench.runner.training_data import MethodData
 from cwbench.support.errors import UserError
 from cwbench.support.files import digest
-from cwbench.support.folders import cache_folder, data_folder
 from cwbench.training import devices
 from cwbench.training.budget import Budget
 
 _BATCH_SIZE = 32
-
-
-@dataclass(frozen=True)
-class Given:
-    """What the user names again, spelled as for `cwbench run`. A record never chooses code."""
-
-    task: str | None = None
-    method: str | None = None
-    backbone: str | None = None
-    weights: str | None = None
-    device: str = "auto"
-    train: bool = False
-    """Whether a network that is neither in a checkpoint nor in the cache may be trained again."""
+_NOTHING = Given()
 
 
 def reopen(
     record: Record,
     data: Path | None = None,
     checkpoint: Path | None = None,
-    given: Given = Given(),
+    given: Given = _NOTHING,
 ) -> Fitted:
     """The run's network and readout. A post-hoc method is fitted again, with the run's seed.
 
     `checkpoint` is where the run would have left one. Nothing is fetched that `given` does not
     name, and a run whose data, weights or method source have changed is refused.
     """
-    if not (record.hashes.data and record.hashes.weights and record.hashes.method):
-        raise UserError("The record lacks its hashes, so the run cannot be rebuilt. Run it again.")
-    method_name = _named(given.method, record.origin or record.method, "--method")
-    backbone_name = _named(given.backbone, record.setup.backbone, "--backbone")
+    require_hashes(record)
+    method_name = named(given.method, record.origin or record.method, "--method")
+    backbone_name = named(given.backbone, record.setup.backbone, "--backbone")
     kind = METHODS.load(method_name)
     saved = checkpoint if issubclass(kind, IntrinsicMethod) else None
     saved = saved if saved and saved.is_file() else None
@@ -73,7 +64,7 @@ def reopen(
     # A built-in method goes on loading its checkpoints, however its source changes.
     if saved is None or record.origin:
         what = "the method's source"
-        _require_same("hashes.method", record.hashes.method, source_digest(kind), what)
+        require_same("hashes.method", record.hashes.method, source_digest(kind), what)
     method = configure(kind, record.settings)
 
     experiment = _experiment(record, data, backbone_name, given)
@@ -85,60 +76,35 @@ def reopen(
     return _restored(record, experiment, method, loaded)
 
 
-def _named(given: str | None, recorded: str, option: str) -> str:
-    if given is None and names_code(recorded):
-        raise UserError(
-            f"The run was made with {recorded}, and a record never chooses code to run. "
-            f"Name it again with {option}."
-        )
-    return given or recorded
-
-
-def _require_same(field: str, recorded: object, found: object, what: str) -> None:
-    if recorded != found:
-        raise UserError(
-            f"Since the run, there is a change in {what}: {field} was {recorded}, and is now "
-            f"{found}. Use what the run used, or make a new run."
-        )
-
-
 def _experiment(record: Record, data: Path | None, backbone_name: str, given: Given) -> Experiment:
     setup, device = record.setup, devices.resolve_device(given.device)
-    task = _task(record, given.task)
+    task = recorded_task(record, given.task)
     splits = _splits(task, data)
     budget = configure(Budget, {**splits.budget, **setup.budget})
     concepts = choose_concepts(setup.concepts, splits, {})
     selection = select(splits, concepts, budget.examples, setup.split == "validation")
-    _require_same("hashes.data", record.hashes.data, selection.digest, "the data")
+    require_same("hashes.data", record.hashes.data, selection.digest, "the data")
     backbone = _backbone(backbone_name, setup.weights, given.weights, splits)
     if setup.layer not in dict(backbone.net.named_modules(remove_duplicate=False)):
         raise UserError(f"{backbone.name} has no module {setup.layer}. Is the record damaged?")
     protocol = replace(record.rules, crop_ratio=setup.crop_ratio)
-    experiment = Experiment.of(
-        task, splits, selection, backbone, setup.layer, budget, protocol, device, _BATCH_SIZE
-    )
+
+    def on(backbone: Backbone) -> Experiment:
+        return Experiment.of(
+            task, splits, selection, backbone, setup.layer, budget, protocol, device, _BATCH_SIZE
+        )
+
+    experiment = on(backbone)
+    if record.recipe == 1 and backbone.former_digest:
+        experiment = on(replace(backbone, digest=backbone.former_digest))
     found = experiment.networks.weights_digest
-    _require_same("hashes.weights", record.hashes.weights, found, "the weights")
+    require_same("hashes.weights", record.hashes.weights, found, "the weights")
     return experiment
 
 
-def _task(record: Record, given: str | None) -> Task:
-    name = _named(given, record.task, "--task")
-    try:
-        kind = TASKS.load(name)
-    except UserError:
-        if given:
-            raise
-        raise UserError(f"The task {name} is not installed. Name its file with --task.") from None
-    return configure(kind, record.setup.task_settings)
-
-
 def _splits(task: Task, data: Path | None) -> Splits:
-    """Not through `load_splits`, which would offer a download."""
     try:
-        return task.load(data_folder(task.name, data))
-    except PermissionError as error:
-        raise UserError(f"No permission to use {error.filename}.") from None
+        return load_splits(task, data, offer=False)
     except UserError as error:
         raise UserError(f"{error}\nPoint --data at the data of the run.") from None
 
@@ -147,33 +113,18 @@ def _backbone(name: str, recorded: str, given: str | None, splits: Splits) -> Ba
     shipped = splits.weights.get(name.lower(), "")
     if given is None and Path(shipped).name == recorded and Path(shipped).is_file():
         given = shipped
-    if given is None and not _at_hand(recorded, name):
-        raise UserError(
-            f"The run's weights, {recorded}, were not found on this machine. "
-            "Name them with --weights, which also fetches published ones."
-        )
+    if given is None and not at_hand(recorded, name):
+        raise weights_not_found(recorded)
     return load_backbone(
         name, given or (None if recorded == OWN else recorded), len(splits.classes)
     )
-
-
-def _at_hand(weights: str, backbone: str) -> bool:
-    if weights == PLACES365:
-        return any((cache_folder() / "weights").glob(f"*{family(backbone)}_places365.pth.tar"))
-    if weights in (RANDOM, OWN) or Path(weights).is_file():
-        return True
-    try:
-        files = ("model.safetensors", "pytorch_model.bin")
-        return any(isinstance(try_to_load_from_cache(weights, name), str) for name in files)
-    except HFValidationError:
-        return False
 
 
 def _restored(
     record: Record, experiment: Experiment, method: ConceptMethod, loaded: checkpoints.TrainedModel
 ) -> Fitted:
     for field, found in (("layer", loaded.site), ("concepts", loaded.concepts)):
-        _require_same(f"setup.{field}", getattr(record.setup, field), found, "the checkpoint")
+        require_same(f"setup.{field}", getattr(record.setup, field), found, "the checkpoint")
     networks = experiment.networks
     whole = loaded.to(experiment.device).net
     prefix, suffix = whole.get_submodule("front.1"), whole.get_submodule("back")

@@ -85,6 +85,13 @@ def test_a_metric_from_two_sources_is_pointed_out(record):
     assert table.notes == ["The source of top1 differs between these runs."]
 
 
+@pytest.mark.parametrize("budget", [{}, {"pretraining": 600}])
+def test_networks_trained_from_scratch_on_two_machines_are_pointed_out(record, budget):
+    fields = {"recipe": RECIPE, "setup": {"budget": budget}}
+    assert not only_table([record(name, hardware="x", **fields) for name in "ab"]).notes
+    assert bool(only_table([record(n, hardware=n, **fields) for n in "ab"]).notes) == bool(budget)
+
+
 def test_settings_and_oracles_get_rows_of_their_own(record):
     runs = [
         record("cw", settings={"pool": "mean", "steps": 5}),

@@ -64,7 +64,7 @@ def power(trials, seed_noise, gap, **design):
 
 @pytest.mark.parametrize("noise", ["none", "5 in every row"])
 def test_few_tables_of_equal_methods_show_a_lead(noise):
-    # Without the widening, 70% and 87% do; without the least seed noise, 3% and 44%.
+    # The first case guards the widening, and the second the floor under the seeds' noise.
     assert false_leads(100, SEED_NOISE[noise]) <= 0.1
 
 

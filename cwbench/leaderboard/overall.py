@@ -1,0 +1,126 @@
+"""A method's place among the published rows of several tasks, and one table over them all."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from statistics import fmean
+
+from cwbench.leaderboard.grouping import Board, Entry, group
+from cwbench.leaderboard.ranks import Rank
+from cwbench.leaderboard.tables import overview
+from cwbench.records import Record
+
+RULE = (
+    "On each task, the methods that have all of these tasks are placed by their mean on its "
+    "ranking metric, and equal means share the mean of their places. The order is that of the mean "
+    "place. Its range is the mean of the ranks' ends: where two ranges overlap, the order may be "
+    "noise."
+)
+
+
+@dataclass(frozen=True)
+class Place:
+    """Of one row, on the metric that ranks its table."""
+
+    value: float
+    place: float
+    rank: Rank
+
+
+@dataclass(frozen=True)
+class Standing:
+    """Some runs of one method, with the published rows that they can be ranked against."""
+
+    board: Board
+    own: Entry
+    obstacle: str
+    """Why no published row is on the board; empty if some are."""
+
+    @property
+    def task(self) -> str:
+        return self.board.example.task
+
+    @property
+    def metric(self) -> str:
+        return self.board.headline[0]
+
+
+@dataclass(frozen=True)
+class OverallRow:
+    entry: Entry
+    places: list[Place]
+    """One for each task."""
+
+    @property
+    def mean_place(self) -> float:
+        return fmean(each.place for each in self.places)
+
+    @property
+    def mean_rank(self) -> tuple[float, float]:
+        ranks = [each.rank for each in self.places]
+        return fmean(rank.best for rank in ranks), fmean(rank.worst for rank in ranks)
+
+
+@dataclass(frozen=True)
+class Overall:
+    standings: list[Standing]
+    """The tasks that count: those with published rows."""
+    rows: list[OverallRow]
+    left_out: list[str]
+    """The methods that lack one of those tasks."""
+
+
+def standing(runs: Sequence[Record], published: Sequence[Record]) -> Standing:
+    """`runs`: one method's seeds on one task. They replace its own published ones."""
+    own = runs[0]
+    of_task = [record for record in published if record.task == own.task]
+    rivals = [r for r in of_task if r.conditions() == own.conditions() and not _replaces(own, r)]
+    (board,) = group([*rivals, *runs])
+    entry = next(e for e in board.entries if any(record is own for record in e.records))
+    return Standing(board, entry, "" if rivals else _obstacle(own, of_task))
+
+
+def places(board: Board, metric: str) -> dict[str, Place]:
+    """By `Entry.key`, for the rows that have the metric."""
+    rows = overview(board, [metric]).rows
+    ranked = [(r.entry.key, c.estimate.value, r.rank) for r in rows if r.rank and (c := r.cells[0])]
+    values = [value for _, value, _ in ranked]
+    return {
+        key: Place(value, values.index(value) + (values.count(value) + 1) / 2, rank)
+        for key, value, rank in ranked
+    }
+
+
+def overall(standings: Sequence[Standing]) -> Overall:
+    """By `RULE`."""
+    counted = [each for each in standings if not each.obstacle]
+    entries = {entry.key: entry for each in counted for entry in each.board.entries}
+    had = [{e.key for e in each.board.entries if e.scores(each.metric)} for each in counted]
+    common = [key for key in entries if all(key in keys for keys in had)]
+    left_out = sorted(entry.label for key, entry in entries.items() if key not in common)
+    if len(common) < 2:
+        return Overall(counted, [], left_out)
+    by_task = [
+        places(replace(s.board, entries=[e for e in s.board.entries if e.key in common]), s.metric)
+        for s in counted
+    ]
+    rows = [OverallRow(entries[key], [each[key] for each in by_task]) for key in common]
+    return Overall(counted, sorted(rows, key=lambda r: (r.mean_place, r.entry.label)), left_out)
+
+
+def _replaces(own: Record, published: Record) -> bool:
+    """A table holds one source of a method, and one row for each of its settings."""
+    return (own.method, own.origin) == (published.method, published.origin) and (
+        own.settings == published.settings or own.hashes.method != published.hashes.method
+    )
+
+
+def _obstacle(own: Record, of_task: Sequence[Record]) -> str:
+    if not of_task:
+        return "No rows of this task are published yet."
+    if not (current := [record for record in of_task if record.recipe == own.recipe]):
+        return "No rows of this task are published for the current recipe yet."
+    ours = own.conditions()
+    differing = ([key for key in ours if ours[key] != r.conditions()[key]] for r in current)
+    if fields := min(differing, key=len):
+        return f"The nearest published rows differ from these runs in: {', '.join(fields)}."
+    return "No other method is published under these conditions."
