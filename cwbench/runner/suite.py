@@ -45,9 +45,8 @@ def execute_suite(plans: list[list[Plan]]) -> Iterator[Outcome]:
             started = time.monotonic()
             yield from execute(one)
             if here[index]:
-                took = time.monotonic() - started
-                # A task's first run also prepares its network, so it only bounds the others.
-                here = [min(took, each) if index == 0 else took * bool(each) for each in here]
+                slowness = (time.monotonic() - started) / here[index]
+                here = [slowness * each for each in here]
 
 
 def _expected_seconds(plans: Sequence[Plan]) -> list[float]:
