@@ -45,8 +45,9 @@ def simulate(random, seed_noise, draws):
     return aucs
 
 
-def sample(aucs):
-    return Sample(tuple(range(len(aucs))), aucs[:, 0], aucs[:, 1:])
+def sample(aucs, photographs):
+    stated = np.mean([interval(run[0], run[1:], FAIR, True, photographs) for run in aucs], 0)
+    return Sample(tuple(range(len(aucs))), aucs[:, 0], aucs[:, 1:], tuple(stated))
 
 
 def coverage(trials, seed_noise, draws=300):
@@ -58,17 +59,14 @@ def coverage(trials, seed_noise, draws=300):
         aucs = simulate(random, seed_noise, draws)
         for scope, concepts in {"mean": [0, 1, 2], "common": [2], "rare": [0]}.items():
             (a, b), (true_a, true_b) = aucs[:, :, concepts].mean(2), truths[:, concepts].mean(1)
-            low, high = interval(a[0, 0], a[0, 1:], FAIR, True)
-            hits.setdefault(("value", 1, scope), []).append(low <= true_a <= high)
             for seeds in (1, 2, 3):
-                if seeds > 1:
-                    mean = over_seeds(sample(a[:seeds]), FAIR)
-                    hits.setdefault(("value", seeds, scope), []).append(
-                        mean.low <= true_a <= mean.high
-                    )
-                gap = weighted_sum([(1, sample(a[:seeds])), (-1, sample(b[:seeds]))], FAIR)
-                hit = gap.low <= true_a - true_b <= gap.high
-                hits.setdefault(("difference", seeds, scope), []).append(hit)
+                ours, theirs = (sample(each[:seeds], min(PHOTOGRAPHS)) for each in (a, b))
+                for quantity, found, truth in (
+                    ("value", over_seeds(ours, FAIR), true_a),
+                    ("difference", weighted_sum([(1, ours), (-1, theirs)], FAIR), true_a - true_b),
+                ):
+                    hit = found.low is not None and found.low <= truth <= found.high
+                    hits.setdefault((quantity, seeds, scope), []).append(hit)
     return {key: np.mean(values) for key, values in hits.items()}
 
 
