@@ -31,6 +31,8 @@ _BUILT_IN: dict[str, tuple[str, object]] = {
     "sae": ("#9988CC", (5, 2, 0)),
     "cem": ("#BB8800", (5, 0, 180)),
     "cw-routed": ("#CC0011", (8, 1, 0)),
+    "erase-retrain": ("#997766", (7, 1, 0)),
+    "group-balanced": ("#443322", (8, 2, 0)),
 }
 _OTHER_COLOURS = ("#AA4499", "#664400", "#EE3377", "#225555", "#7777DD")
 _OTHER_MARKERS = ("d", "1", "x", "H", "+", "2", "8")
