@@ -101,10 +101,10 @@ def _classes(
     if len(numbers) == len(labels):
         if max(numbers) >= _MOST_CLASSES:
             raise UserError(f"The label {max(numbers)} is no class index. Number them from 0.")
-        for number, names in enumerate(zip(declared, declared_in_test, strict=False)):
-            if names[0] != names[1] and names[1] in declared:
+        for number, (name, other) in enumerate(zip(declared, declared_in_test, strict=False)):
+            if name != other and other in declared:
                 raise UserError(
-                    f"Class {number} is {names[0]!r} in 'train' and {names[1]!r} in 'test'. "
+                    f"Class {number} is {name!r} in 'train' and {other!r} in 'test'. "
                     "Give both the same classes."
                 )
         return [str(number) for number in range(max(2, 1 + max(numbers)))], []

@@ -9,11 +9,13 @@ from cwbench.api import Splits
 
 def overlaps(splits: Splits) -> Iterator[str]:
     """A note for each pair of a test split and a training split that share images."""
-    tested = {"test": splits.main_test, "concept test": splits.concept_test}
-    trained = {"training": splits.main_train, "concept training": splits.concept_train}
-    seen = {name: split.images.fingerprints() for name, split in trained.items()}
-    for name, split in tested.items():
-        held_out = split.images.fingerprints()
+    tested = {"test": splits.main_test.images, "concept test": splits.concept_test.images}
+    seen = {
+        "training": splits.main_train.images.fingerprints(),
+        "concept training": splits.concept_train.images.fingerprints(),
+    }
+    for name, images in tested.items():
+        held_out = images.fingerprints()
         for other, fingerprints in seen.items():
             if count := int(np.isin(held_out, fingerprints).sum()):
                 yield (

@@ -13,7 +13,8 @@ from cwbench.nn.paths import module_at, put_at
 
 def put_checked(net: nn.Module, path: str, module: nn.Module, inputs: Any) -> None:
     """Put `module` at `path` if the output on `inputs` stays the same. Otherwise raise."""
-    old, calls = module_at(net, path), []
+    old = module_at(net, path)
+    calls: list[None] = []
     try:
         before = _outputs(net, inputs)
     except Exception:

@@ -115,14 +115,15 @@ def benchmark(
 
 def _for_head(splits: Splits, model: nn.Module, trains: bool) -> Splits:
     """Decide whether the labels count the network's own outputs, or new classes."""
-    classes, labels = len(splits.classes), splits.main_train.labels
+    classes = len(splits.classes)
+    used = {*splits.main_train.labels.tolist(), *splits.main_test.labels.tolist()}
     shape = tuple(splits.main_train.images.read(0, splits.image_size).shape)
     outputs = count_classes(model, classes, shape)
     if outputs == classes:
         return splits
     numbered = list(splits.classes) == [str(number) for number in range(classes)]
     # Labels 0 to k − 1 may be a new task; labels with gaps can only point into the head.
-    if numbered and classes < outputs and (not trains or len(labels.unique()) < classes):
+    if numbered and classes < outputs and (not trains or len(used) < classes):
         note = f"The labels are taken as indices into the network's {outputs:,} outputs."
         splits = replace(splits, classes=[str(number) for number in range(outputs)])
     else:

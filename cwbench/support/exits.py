@@ -51,10 +51,10 @@ def private_stdout() -> Iterator[None]:
 
     C libraries, child processes and exit handlers write to descriptor 1, which becomes stderr.
     """
-    if sys.stdout is None or sys.stderr is None or sys.stdout is not sys.__stdout__:
+    original = sys.__stdout__
+    if original is None or sys.stderr is None or sys.stdout is not original:
         yield  # Whoever replaced the streams is in charge of them.
         return
-    original = sys.stdout
     original.flush()
     buffering = 1 if original.isatty() or getattr(original, "write_through", False) else -1
     with os.fdopen(os.dup(1), "w", buffering, original.encoding, original.errors) as private:

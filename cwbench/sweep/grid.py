@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from cwbench.runner.request import Request
+from cwbench.support.console import inert
 from cwbench.support.errors import UserError
 from cwbench.support.files import digest
 from cwbench.sweep.file import Grid, Sweep
@@ -64,7 +65,7 @@ def describe(request: Request) -> str:
         f"seed {request.seed}",
         *(f"{key}={value}" for key, value in request.settings.items()),
     ]
-    return "; ".join(filter(None, parts))
+    return inert("; ".join(filter(None, parts)))
 
 
 def _axes(grid: Grid) -> list[list]:

@@ -34,7 +34,7 @@ class Raises(Method):
 class Dies(Method):
     name = "dies"
     def fit(self, train):
-        os._exit(9)
+        os.kill(os.getpid(), 9)
 """
 
 
