@@ -140,6 +140,11 @@ class IntrinsicMethod(ConceptMethod):
     and is the method's own copy.
     """
 
+    @property
+    def trains(self) -> bool:
+        """False if it only calls `Trainer.train_unmodified`, and so can run under `frozen`."""
+        return True
+
     @abstractmethod
     def build(self, net: nn.Module, layer: str, layout: Layout) -> ConceptModel:
         """Put the method's modules in, untrained. A checkpoint is loaded into the result."""

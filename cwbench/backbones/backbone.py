@@ -30,6 +30,12 @@ class Backbone:
     """Layer number to module path."""
     input_size: int | None
     """The side in pixels, if the architecture takes no other."""
+    classes: int = 0
+    """How many logits `net` gives."""
+    labels: tuple[str, ...] | None = None
+    """The publisher's names for the outputs of the network's own head."""
+    replaced_outputs: int | None = None
+    """How many outputs the trained head had, if a new one took its place."""
     crop_ratio: float = 1
     """The share of a photograph's shorter side that the weights' publisher keeps for testing."""
     input_shape: tuple[int, ...] | None = None

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from cwbench.backbones import tokens
 from cwbench.backbones.backbone import Backbone
 from cwbench.backbones.survey import USUAL_SIZE, Survey, survey
 from cwbench.backbones.trials import Shape, rgb
@@ -76,8 +77,14 @@ def _blocks(net: nn.Module, modules: dict[str, nn.Module]) -> list[str]:
 
 
 def resolve_layer(backbone: Backbone, layer: str | None) -> tuple[str, int | None]:
-    """The module path and the number of a layer given as either. None is the last numbered site."""
+    """The module path and the number of a layer given as either. None is the last numbered site.
+
+    After a transformer's block, `:cls` or `:patches` chooses some of its tokens.
+    """
     sites = backbone.sites
+    block, colon, kind = str(layer).strip().rpartition(":")
+    if colon:
+        return _some_tokens(backbone, resolve_layer(backbone, block or None)[0], kind.lower()), None
     if layer is None:
         if not sites:
             raise UserError(f"{backbone.name} has no numbered site: give --layer a module path.")
@@ -110,6 +117,15 @@ def resolve_layer(backbone: Backbone, layer: str | None) -> tuple[str, int | Non
             f"is not maps, tokens or a vector for each image. {_SEE_LIST}"
         )
     return path, _numbers(backbone).get(path)
+
+
+def _some_tokens(backbone: Backbone, block: str, kind: str) -> str:
+    if kind not in tokens.KINDS:
+        raise unknown("kind of token", kind, tokens.KINDS)
+    if (path := f"{block}.tokens.{kind}") not in dict(backbone.net.named_modules()):
+        what = "a class token" if kind == "cls" else "a square grid of patch tokens"
+        raise UserError(f"{block} is not a numbered block that gives {what}. {_SEE_LIST}")
+    return path
 
 
 def _own_path(net: nn.Module, path: str) -> str | None:

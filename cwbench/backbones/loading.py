@@ -3,20 +3,21 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
-from cwbench.backbones import architectures, outputs, own
+from cwbench.backbones import architectures, hub, outputs, own, transformers_models
 from cwbench.backbones.architectures import PAPER_WEIGHTS, RANDOM
 from cwbench.backbones.backbone import IMAGENET_MEAN, IMAGENET_STD, Backbone, Triple
 from cwbench.backbones.digests import behaviour_digest, structure_digest, tensors_digest
 from cwbench.backbones.layers import number_sites
 from cwbench.backbones.layouts import translate, upgrade_timm
 from cwbench.backbones.survey import USUAL_SIZE, demanded_size, survey
+from cwbench.backbones.tokens import add_token_sites
 from cwbench.backbones.trials import Shape, copy_of, rgb
-from cwbench.backbones.weights import Weights, find_weights
+from cwbench.backbones.weights import Weights, find_weights, numbered_labels
 from cwbench.nn.layout import mark_channel_dims
 from cwbench.nn.paths import put_at
 from cwbench.support import files
@@ -28,21 +29,38 @@ _BUILT_CLASSES = 1000
 _QUICK_SIZE = 32
 
 
-def load_backbone(name: str, weights: str | None, classes: int) -> Backbone:
-    """`weights` is an id or a file; None for the backbone's default; "none" for random ones."""
+class _Wanted(NamedTuple):
+    classes: int
+    keep_head: bool
+
+
+def load_backbone(
+    name: str, weights: str | None, classes: int, keep_head: bool = False
+) -> Backbone:
+    """`weights` is an id or a file; None for the backbone's default; "none" for random ones.
+
+    With `keep_head`, a trained head stays whatever its number of outputs.
+    """
     if weights is not None and weights.lower() == RANDOM:
         weights = RANDOM
+    wanted = _Wanted(max(2, classes), keep_head)
     with _seeded():
         if own.is_spec(name):
-            return _load_own(name, weights, classes)
-        return _load_named(architectures.canonical(name), weights, classes)
+            return _with_token_sites(_load_own(name, weights, wanted))
+        if hub.is_spec(name):
+            return _with_token_sites(_load_hub(name, weights, wanted))
+        return _with_token_sites(_load_named(architectures.canonical(name), weights, wanted))
 
 
-def from_module(net: nn.Module, classes: int, size: int | Shape | None = None) -> Backbone:
+def from_module(
+    net: nn.Module, classes: int, size: int | Shape | None = None, keep_head: bool = False
+) -> Backbone:
     """A copy of a user's trained network. `size` is the images' side, or (channels, h, w)."""
+    wanted = _Wanted(max(2, classes), keep_head)
     with _seeded():
-        backbone = _describe_module(net, classes, size)
-        return _finish_own(backbone, classes, structure_digest(backbone.net, backbone.head))
+        backbone = _describe_module(net, wanted.classes, size)
+        source = structure_digest(backbone.net, backbone.head)
+        return _with_token_sites(_finish_own(backbone, wanted, source))
 
 
 def count_classes(net: nn.Module, likely: int, shape: Shape) -> int:
@@ -71,8 +89,8 @@ def _describe_module(net: nn.Module, classes: int, size: int | Shape | None) -> 
     return _describe(type(twin).__name__, twin, classes, shape=shape)
 
 
-def _load_named(name: str, spec: str | None, classes: int) -> Backbone:
-    spec = spec or architectures.default_weights(name)
+def _load_named(name: str, spec: str | None, wanted: _Wanted) -> Backbone:
+    classes, spec = wanted.classes, spec or architectures.default_weights(name)
     if spec is None:
         raise UserError(f"{name} has no default weights. Give --weights a file, a hub id or none.")
     family = architectures.family(name)
@@ -80,28 +98,50 @@ def _load_named(name: str, spec: str | None, classes: int) -> Backbone:
     if weights and (meant := weights.config.get("architecture", family)) != family:
         raise UserError(f"{weights.label} is for {meant}, not {name}. Use --backbone timm:{meant}.")
     backbone = _describe(name, architectures.build(name, _BUILT_CLASSES), classes, family)
-    if backbone.head is None:
+    if backbone.head is None and not (weights and wanted.keep_head):
         backbone = _describe(name, architectures.build(name, classes), classes, family)
     if weights and "architecture" in weights.config and name.startswith(architectures.TIMM):
         weights.state = upgrade_timm(weights.state, backbone.net)
-    return _finish(_load(backbone, weights) if weights else _untrained(backbone), classes)
+    return _finish(_load(backbone, weights) if weights else _untrained(backbone), wanted)
 
 
-def _load_own(name: str, spec: str | None, classes: int) -> Backbone:
+def _load_hub(name: str, spec: str | None, wanted: _Wanted) -> Backbone:
+    repository, config = hub.find(name)
+    label, trained = repository.label, spec != RANDOM
+    if spec not in (None, RANDOM, name, label):
+        raise UserError(f"{label} brings its own weights. Leave --weights out, or give none.")
+    if "model_type" not in config:
+        net = hub.build_timm(label, config, _BUILT_CLASSES)
+        backbone = _describe(label, net, wanted.classes, config["architecture"])
+        if not trained:
+            return _finish(_untrained(backbone), wanted)
+        weights = repository.weights()
+        weights.state = upgrade_timm(weights.state, net)
+        return _finish(_load(backbone, weights), wanted)
+    net, classifies = transformers_models.build(repository, trained, wanted.classes)
+    if classifies and net.config.num_labels == 1:  # type: ignore[union-attr]
+        outputs.set_outputs(net, 1)
+    backbone = _describe(label, net, wanted.classes, config["model_type"])
+    backbone = _as_published(backbone, label, repository.description())
+    backbone.needs_head = not classifies
+    return _finish(backbone if trained else _untrained(backbone), wanted)
+
+
+def _load_own(name: str, spec: str | None, wanted: _Wanted) -> Backbone:
     build, source = own.find(name)
     net = build()
-    backbone = _describe(name, net, classes)
+    backbone = _describe(name, net, wanted.classes)
     source += structure_digest(net, backbone.head)
     if spec is not None and spec != RANDOM:
-        return _finish_own(_load(backbone, find_weights(spec, name)), classes, source)
+        return _finish_own(_load(backbone, find_weights(spec, name)), wanted, source)
     # What `build` loaded is the same the second time; what it drew at random is not.
     body_loaded, head_loaded = own.loaded_parts(net, build(), backbone.head)
     if body_loaded and spec is None:
-        backbone.needs_head |= not head_loaded
-        return _finish_own(backbone, classes, source)
+        backbone.needs_head = not head_loaded
+        return _finish_own(backbone, wanted, source)
     if body_loaded:
         own.reset(net)
-    return _finish_own(_untrained(backbone), classes, source)
+    return _finish_own(_untrained(backbone), wanted, source)
 
 
 def _describe(
@@ -128,12 +168,14 @@ def _describe(
         digest="",
         pretrained=True,
         head=seen.head,
-        needs_head=seen.classes != classes,
+        needs_head=False,
         mean=_triple(config.get("mean", IMAGENET_MEAN)),
         std=_triple(config.get("std", IMAGENET_STD)),
         sites=number_sites(net, seen, family),
         input_size=size,
         input_shape=shape,
+        classes=seen.classes,
+        labels=_labels(config.get("label_names") or _transformers_labels(net)),
     )
 
 
@@ -185,29 +227,43 @@ def _load(backbone: Backbone, weights: Weights) -> Backbone:
             f"tensors {', '.join(counts)}. {cure}"
         )
     net.load_state_dict(target | state)
+    if head:
+        classes = max(2, _linear(net, head).out_features)  # One logit is two.
+        backbone = replace(backbone, needs_head=head_weight is None, classes=classes)
+    return _as_published(backbone, weights.label, weights.config)
+
+
+def _as_published(backbone: Backbone, label: str, config: dict[str, Any]) -> Backbone:
     return replace(
         backbone,
-        weights=weights.label,
-        needs_head=head_weight is None if head else backbone.needs_head,
-        mean=_triple(weights.config.get("mean") or backbone.mean),
-        std=_triple(weights.config.get("std") or backbone.std),
-        crop_ratio=min(1, float(weights.config.get("crop_pct") or 1)),
+        weights=label,
+        mean=_triple(config.get("mean") or backbone.mean),
+        std=_triple(config.get("std") or backbone.std),
+        crop_ratio=min(1, float(config.get("crop_pct") or 1)),
+        labels=_labels(config.get("labels")) or backbone.labels,
     )
 
 
-def _finish(backbone: Backbone, classes: int, source: str = "") -> Backbone:
-    """Give the network a head for `classes`, and its digest."""
+def _transformers_labels(net: nn.Module) -> list[str] | None:
+    named = getattr(getattr(net, "config", None), "id2label", None)
+    return numbered_labels(named) if isinstance(named, dict) else None
+
+
+def _labels(names: Sequence[object] | None) -> tuple[str, ...] | None:
+    return tuple(map(str, names)) if names else None
+
+
+def _finish(backbone: Backbone, wanted: _Wanted, source: str = "") -> Backbone:
+    """Give the network the head that is wanted, and its digest."""
     net, head = backbone.net, backbone.head
-    if head is None and backbone.needs_head:
+    trained = backbone.pretrained and not backbone.needs_head
+    classes = backbone.classes if trained and wanted.keep_head else wanted.classes
+    if head is None and backbone.classes != classes:
         raise UserError(
             f"{backbone.name} does not have the task's {classes} outputs, and does not end in a "
             "Linear layer that could be fitted instead. End it with one."
         )
-    fresh = head is not None and (
-        backbone.needs_head
-        or not backbone.pretrained
-        or max(2, _linear(net, head).out_features) != max(2, classes)  # One logit is two.
-    )
+    fresh = head is not None and (not trained or backbone.classes != classes)
     if head and fresh:
         for parameter in _new_head(net, head, classes).parameters():
             if backbone.pretrained:
@@ -217,19 +273,27 @@ def _finish(backbone: Backbone, classes: int, source: str = "") -> Backbone:
             raise UserError(f"The weights of {backbone.name} hold NaN in {key}. Use other ones.")
     content = tensors_digest(net.state_dict(), without=head if fresh else None)
     digest = files.digest(content, backbone.mean, backbone.std, source)
-    return replace(backbone, needs_head=fresh and backbone.pretrained, digest=digest)
+    return replace(
+        backbone,
+        digest=digest,
+        classes=classes,
+        needs_head=fresh and backbone.pretrained,
+        labels=None if fresh else backbone.labels,
+        replaced_outputs=backbone.classes if fresh and trained else None,
+    )
 
 
-def _finish_own(backbone: Backbone, classes: int, source: str) -> Backbone:
+def _finish_own(backbone: Backbone, wanted: _Wanted, source: str) -> Backbone:
     """Also check the finished network, and let its digest follow what it computes."""
     net, shape = backbone.net, backbone.input_shape or rgb(backbone.input_size or USUAL_SIZE)
     behaviour = behaviour_digest(net, shape)
     own.warn_if_unsteady(net, shape)
-    backbone = _finish(backbone, classes, source)
+    backbone = _finish(backbone, wanted, source)
+    classes = backbone.classes
     try:
         # On a copy, as each method gets one.
         seen = survey(copy_of(net), shape)
-        sound = (seen.head, seen.classes) == (backbone.head, max(2, classes))
+        sound = (seen.head, seen.classes) == (backbone.head, classes)
     except UserError:
         sound = False
     if not sound:
@@ -239,6 +303,16 @@ def _finish_own(backbone: Backbone, classes: int, source: str) -> Backbone:
         )
     digest = files.digest(backbone.digest, behaviour)
     return replace(backbone, digest=digest, former_digest=backbone.digest)
+
+
+def _with_token_sites(backbone: Backbone) -> Backbone:
+    """After the digest is taken, since they change nothing."""
+    net, paths = backbone.net, backbone.sites.values()
+    # A transformer's numbered sites are blocks; a convolutional network's are single layers.
+    if any(any(True for _ in net.get_submodule(path).children()) for path in paths):
+        shape = backbone.input_shape or rgb(backbone.input_size or USUAL_SIZE)
+        add_token_sites(net, paths, survey(net, shape))
+    return backbone
 
 
 def _linear(net: nn.Module, path: str) -> nn.Linear:

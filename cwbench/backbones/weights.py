@@ -17,6 +17,9 @@ from cwbench.support.folders import cache_folder
 
 PLACES365 = "places365"
 PLACES365_URL = "http://places2.csail.mit.edu/models_places365"
+PLACES365_LABELS_URL = (
+    "https://raw.githubusercontent.com/CSAILVision/places365/master/categories_places365.txt"
+)
 _PLACES365_BACKBONES = ("alexnet", "resnet18", "resnet50", "densenet161")
 _FILE_SUFFIXES = (".safetensors", ".pth", ".pt", ".tar", ".bin", ".ckpt")
 
@@ -26,7 +29,7 @@ class Weights:
     label: str
     state: State
     config: dict[str, Any] = field(default_factory=dict)
-    """Any of `mean`, `std`, `crop_pct` and `architecture`, where the publisher states them."""
+    """Any of `mean`, `std`, `crop_pct`, `labels` and `architecture`, as the publisher states."""
 
 
 def find_weights(spec: str, backbone: str) -> Weights:
@@ -37,39 +40,80 @@ def find_weights(spec: str, backbone: str) -> Weights:
     path = Path(spec).expanduser()
     if path.is_file():
         return Weights(path.name, read_tensors(path))
-    if path.is_dir():
-        return _repository(path.resolve().name, lambda name: next(path.glob(name), None))
-    if re.fullmatch(r"\w[\w.-]*/[\w.-]+", spec) and path.suffix.lower() not in _FILE_SUFFIXES:
-        return _repository(spec, partial(_hub_file, spec))
+    if repository := Repository.at(spec):
+        return repository.weights()
     raise UserError(
         f"No weights at {path.absolute()}. Give a file, a hub id such as timm/resnet18.a1_in1k, "
         f"{PLACES365} or none."
     )
 
 
-def _repository(label: str, find: Callable[[str], Path | None]) -> Weights:
-    """A model as timm or transformers publishes it."""
+@dataclass(frozen=True)
+class Repository:
+    """A model as timm or transformers publishes it, on the hub or in a folder."""
 
-    def read_json(name: str) -> dict[str, Any]:
+    label: str
+    source: str
+    find: Callable[[str], Path | None]
+    """The file of a name, if there is one."""
+
+    @classmethod
+    def at(cls, spec: str) -> "Repository | None":
+        path = Path(spec).expanduser()
+        if path.is_dir():
+            return cls(path.resolve().name, str(path), lambda name: next(path.glob(name), None))
+        if re.fullmatch(r"\w[\w.-]*/[\w.-]+", spec) and path.suffix.lower() not in _FILE_SUFFIXES:
+            return cls(spec, spec, partial(_hub_file, spec))
+        return None
+
+    def json(self, name: str) -> dict[str, Any]:
+        path = self.find(name)
         try:
-            return dict(json.loads(path.read_bytes())) if (path := find(name)) else {}
+            return dict(json.loads(path.read_bytes())) if path else {}
         except (ValueError, TypeError) as error:
-            raise UserError(f"{name} of {label} is damaged ({error}). Get it again.") from error
+            raise UserError(
+                f"{name} of {self.label} is damaged ({error}). Get it again."
+            ) from error
 
-    file = find("model.safetensors") or find("pytorch_model.bin")
-    if file is None:
-        raise UserError(f"{label} has no model.safetensors or pytorch_model.bin. Name a file.")
-    config = read_json("config.json")
-    if "model_type" in config:
-        if config["model_type"] not in ("resnet", "vit") or config.get("downsample_in_bottleneck"):
+    def weights_file(self) -> Path | None:
+        return self.find("model.safetensors") or self.find("pytorch_model.bin")
+
+    def weights(self) -> Weights:
+        """The tensors, for an architecture that timm or torchvision builds."""
+        label, file = self.label, self.weights_file()
+        if file is None:
+            raise UserError(f"{label} has no model.safetensors or pytorch_model.bin. Name a file.")
+        config = self.json("config.json")
+        known = config.get("model_type", "vit") in ("resnet", "vit")
+        if not known or config.get("downsample_in_bottleneck"):
             raise UserError(
                 f"{label} is in the transformers layout, of which only ResNet v1.5 and ViT are "
-                "read. Use timm's copy, or load it yourself with --backbone ./net.py:build."
+                "read as --weights. Give it as --backbone instead."
             )
-        processor = read_json("preprocessor_config.json")
-        config = {key: processor.get(f"image_{key}") for key in ("mean", "std")}
-        config["crop_pct"] = processor.get("crop_pct")
-    return Weights(label, read_tensors(file), config | config.get("pretrained_cfg", {}))
+        return Weights(label, read_tensors(file), self.description())
+
+    def description(self) -> dict[str, Any]:
+        """A `Weights.config`."""
+        config = self.json("config.json")
+        if "model_type" not in config:
+            names, meanings = config.get("label_names"), config.get("label_descriptions") or {}
+            labels = names and [
+                f"{name}, {meanings[name]}" if name in meanings else name for name in names
+            ]
+            return config | config.get("pretrained_cfg", {}) | {"labels": labels}
+        processor = self.json("preprocessor_config.json")
+        found = {key: processor.get(f"image_{key}") for key in ("mean", "std")}
+        if processor.get("do_normalize") is False:
+            found = {"mean": (0, 0, 0), "std": (1, 1, 1)}
+        labels = numbered_labels(config.get("id2label", {}))
+        return found | {"crop_pct": processor.get("crop_pct"), "labels": labels}
+
+
+def numbered_labels(id2label: dict[Any, str]) -> list[str] | None:
+    """transformers' labels in order. None for the placeholders that it makes up."""
+    named = {str(output): label for output, label in id2label.items()}
+    labels = [named.get(str(output), "") for output in range(len(named))]
+    return None if all(re.fullmatch(r"LABEL_\d+", label) for label in labels) else labels
 
 
 def _hub_file(repository: str, name: str) -> Path | None:
@@ -97,23 +141,35 @@ def _hub_file(repository: str, name: str) -> Path | None:
 
 
 def _places365(backbone: str) -> Weights:
-    from cwbench.data.fetching import Unavailable, fetch
-
     if family(backbone) not in _PLACES365_BACKBONES:
         raise UserError(
             f"Places365 publishes no PyTorch weights for {backbone}, only for "
             f"{', '.join(_PLACES365_BACKBONES)}. Give --weights a file or a hub id."
         )
     url = f"{PLACES365_URL}/{family(backbone)}_places365.pth.tar"
+    return Weights(PLACES365, read_tensors(_fetched(url)), {"crop_pct": 224 / 256})
+
+
+def places365_labels() -> list[str]:
+    """Its lines "/b/bakery/shop 31" are in the order of the outputs."""
+    lines = _fetched(PLACES365_LABELS_URL).read_text(encoding="utf-8", errors="replace")
+    labels = re.findall(r"^/\w/(\S+) \d+", lines, re.MULTILINE)
+    if len(labels) != 365:
+        raise UserError(f"categories_places365.txt in {cache_folder() / 'weights'} is damaged.")
+    return labels
+
+
+def _fetched(url: str) -> Path:
+    from cwbench.data.fetching import Unavailable, fetch
+
     # No checksums are published for these; the record holds the digest of what was loaded.
     try:
-        file = fetch(url, None, cache_folder() / "weights")
+        return fetch(url, None, cache_folder() / "weights")
     except Unavailable as error:
         raise UserError(
             f"{error}\nThat host is often down. Any copy of the file will do: put it there by "
             "hand, under that name, and repeat the command."
         ) from None
-    return Weights(PLACES365, read_tensors(file), {"crop_pct": 224 / 256})
 
 
 def _torchvision(backbone: str) -> Weights:
@@ -133,4 +189,5 @@ def _torchvision(backbone: str) -> Weights:
     transform = default.transforms()
     ratio = transform.crop_size[0] / transform.resize_size[0]
     config = {"mean": transform.mean, "std": transform.std, "crop_pct": ratio}
+    config["labels"] = default.meta.get("categories")
     return Weights(TORCHVISION, dict(state), config)

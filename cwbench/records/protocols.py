@@ -4,12 +4,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
-ProtocolName = Literal["fair", "paper"]
+ProtocolName = Literal["fair", "paper", "frozen"]
 
 
 @dataclass(frozen=True)
 class Protocol:
     name: ProtocolName
+    trains: bool = True
+    """Whether a network may be trained at all. If not, it keeps its own head too."""
     trains_control: bool = True
     """Whether post-hoc methods read a network that got the same training as the intrinsic ones."""
     main_negatives: bool = False
@@ -22,6 +24,8 @@ class Protocol:
     """The share of a photograph's shorter side that is kept. None: the backbone's own."""
     budget: Mapping[str, object] = field(default_factory=dict, hash=False)
     """Defaults for the `train.` settings, which win over a task's."""
+    task_settings: Mapping[str, object] = field(default_factory=dict, hash=False)
+    """Defaults for the `task.` settings, for the tasks that have them."""
 
 
 FAIR = Protocol("fair")
@@ -35,4 +39,8 @@ PAPER = Protocol(
     # The authors pass 0.05, and their schedule divides it by 10 or more.
     budget={"learning_rate": 0.005},
 )
-PROTOCOLS: Mapping[str, Protocol] = {protocol.name: protocol for protocol in (FAIR, PAPER)}
+# A head has no output for a class that is made of random images.
+FROZEN = Protocol(
+    "frozen", trains=False, trains_control=False, task_settings={"random_sets": "negatives"}
+)
+PROTOCOLS: Mapping[str, Protocol] = {rules.name: rules for rules in (FAIR, PAPER, FROZEN)}

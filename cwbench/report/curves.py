@@ -18,6 +18,7 @@ from cwbench.report.palette import SHARED, Palette, Style
 PURITY = "purity_auc"
 INTERVALS = {
     "fair": "Bars: 95% intervals over photographs and seeds.",
+    "frozen": "Bars: 95% intervals over photographs and seeds.",
     "paper": "Bars: one standard deviation over five parts of the test set.",
 }
 _MOST_CONCEPTS = 23

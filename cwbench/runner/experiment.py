@@ -9,6 +9,7 @@ from cwbench.api import Layout, Pairs, PlantedSplits, Splits, Task
 from cwbench.backbones import Backbone
 from cwbench.data.streams import Stream
 from cwbench.records import Protocol
+from cwbench.runner.heads import check_classes, on_own_head
 from cwbench.runner.network import Cut, ImageReader
 from cwbench.runner.pairs import PairedInputs
 from cwbench.runner.selection import Rows, Selection
@@ -38,6 +39,13 @@ class Experiment:
         device: torch.device,
         batch_size: int,
     ) -> "Experiment":
+        check_classes(splits, backbone, protocol)
+        if not protocol.trains:
+            if not backbone.needs_head:
+                splits, selection = on_own_head(splits, selection, backbone)
+            # Random weights stay random, unless pretraining is how the task makes its network.
+            if backbone.name != task.backbone or "pretraining" not in splits.budget:
+                backbone = replace(backbone, pretrained=True)
         size, main = backbone.input_size or splits.image_size, selection.train.main
         cut = Cut(backbone, layer, size, freezes_prefix=budget.layers != "all")
         crop_ratio = float(protocol.crop_ratio or backbone.crop_ratio)

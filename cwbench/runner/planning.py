@@ -1,28 +1,25 @@
 """Turns a request into jobs. Every mistake is found here, before the long work."""
 
-import functools
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
 from cwbench.api import ConceptMethod, IntrinsicMethod, Metric, Task
-from cwbench.backbones import from_module, load_backbone, resolve_layer
-from cwbench.backbones.architectures import SMALL_CNN
-from cwbench.data.downloads import load_splits
-from cwbench.data.overlap import overlaps
-from cwbench.plugins.code import source_digest
+from cwbench.backbones import resolve_layer
+from cwbench.plugins.code import names_code, source_digest
 from cwbench.plugins.containment import contained
-from cwbench.plugins.registry import METHODS, METRICS, TASKS
+from cwbench.plugins.registry import METHODS, METRICS
 from cwbench.plugins.settings import configure, under
 from cwbench.records import (
     PROTOCOLS,
     RECIPE,
     SCHEMA_VERSION,
     Hashes,
+    Protocol,
     Record,
     Setup,
     read_record,
@@ -31,18 +28,17 @@ from cwbench.records import (
 from cwbench.runner.applicability import check_method, check_site, default_site
 from cwbench.runner.checkpoint import is_whole
 from cwbench.runner.experiment import Experiment
+from cwbench.runner.preparation import prepare, task_of
 from cwbench.runner.request import Request
-from cwbench.runner.selection import choose_concepts, select
+from cwbench.runner.trained_networks import Networks
 from cwbench.support import cache
-from cwbench.support.console import say, warn
+from cwbench.support.console import warn
 from cwbench.support.errors import UserError, unknown
 from cwbench.support.exits import Exited
 from cwbench.support.files import digest
 from cwbench.support.folders import cache_folder, require_writable
 from cwbench.training.budget import Budget
 from cwbench.training.devices import resolve_device
-
-_SKIPPED_NAMED = 20
 
 
 @dataclass
@@ -83,8 +79,8 @@ def plan(
     classes: Sequence[type[ConceptMethod]] = (),
 ) -> Plan:
     """A task, a network and method classes may be given as objects, in place of their names."""
-    device = resolve_device(request.device)
-    task = task or configure(TASKS.load(request.task), under("task", request.settings))
+    resolve_device(request.device)
+    task = task or task_of(request)
     named = [METHODS.load(name) for name in request.methods if name != "all"] + list(classes)
     others = METHODS.available() if "all" in request.methods else []
     methods = _configured(list(dict.fromkeys(named + others)), request)
@@ -94,41 +90,15 @@ def plan(
     require_writable(request.results, "--results")
     require_writable(cache_folder(), "CWBENCH_CACHE")
 
-    splits = load_splits(task, request.data)
-    splits = replace(splits, notes=[*splits.notes, *overlaps(splits)])
-    if net is not None:
-        _tell.cache_clear()
-    _tell(tuple(splits.notes), tuple(splits.skipped))
-    concepts = choose_concepts(request.concepts, splits, task.concept_groups)
-    given = under("train", request.settings)
-    protocol = PROTOCOLS[request.protocol]
-    # The user's epochs must win over a task's default number of steps.
-    defaults = {
-        **splits.budget,
-        **protocol.budget,
-        **({"steps": None} if "epochs" in given else {}),
-    }
-    budget = configure(Budget, defaults | given)
-    selection = select(splits, concepts, budget.examples, request.validation)
-
-    if net is None:
-        name = request.backbone or task.backbone
-        weights = request.weights or splits.weights.get(name.lower())
-        if "pretraining" in given and name == SMALL_CNN:
-            weights = request.weights  # The user wants it pretrained anew.
-        backbone = load_backbone(name, weights, len(splits.classes))
-    else:
-        shape = tuple(splits.main_train.images.read(0, splits.image_size).shape)
-        backbone = from_module(net, len(splits.classes), shape)
+    prepared = prepare(request, task, net)
+    splits, backbone = prepared.splits, prepared.backbone
     default_layer = (
         task.layer if request.backbone in (None, task.backbone) and net is None else None
     )
     layer, number = resolve_layer(
         backbone, request.layer or default_layer or default_site(backbone, splits)
     )
-    experiment = Experiment.of(
-        task, splits, selection, backbone, layer, budget, protocol, device, request.batch_size
-    )
+    experiment = prepared.at(layer)
     networks = experiment.networks
     check_site(experiment)
 
@@ -137,19 +107,18 @@ def plan(
         split="validation" if request.validation else "test",
         image_size=networks.reader.size,
         crop_ratio=networks.reader.crop_ratio,
-        backbone=Path(backbone.name).name,
+        backbone=Path(backbone.name).name if names_code(backbone.name) else backbone.name,
         weights=backbone.weights,
         layer=layer,
         layer_number=number,
-        concepts=concepts,
-        budget=networks.budget.model_dump(
-            exclude={"epochs", "pretraining"} if backbone.pretrained else {"epochs"}
-        ),
+        concepts=list(experiment.selection.concepts),
+        budget=_recorded_budget(networks),
         task_settings=task.model_dump(mode="json"),
     )
     fitting = []
     for method in methods:
         try:
+            _check_protocol(method, experiment.protocol)
             with suppress(Exited), contained():  # An exit is reported when its turn comes.
                 check_method(method, experiment)
         except UserError as error:
@@ -161,15 +130,17 @@ def plan(
     return Plan(request, experiment, task.name, setup, fitting, metrics)
 
 
-@functools.lru_cache(maxsize=1)
-def _tell(notes: tuple[str, ...], skipped: tuple[str, ...]) -> None:
-    """Once, however many jobs of a sweep read the same data."""
-    for note in notes:
-        say(note)
-    for file in skipped[:_SKIPPED_NAMED]:
-        warn(f"Skipped {file}")
-    if len(skipped) > _SKIPPED_NAMED:
-        warn(f"{len(skipped)} files were skipped in all. `cwbench data check` names them.")
+def _recorded_budget(networks: Networks) -> dict[str, Any]:
+    """Only the settings that had a say."""
+    unused = {"epochs"} | ({"pretraining"} if networks.cut.backbone.pretrained else set())
+    if not networks.protocol.trains:
+        unused |= {"steps", "learning_rate", "layers"}
+    return networks.budget.model_dump(exclude=unused)
+
+
+def _check_protocol(method: ConceptMethod, protocol: Protocol) -> None:
+    if isinstance(method, IntrinsicMethod) and method.trains and not protocol.trains:
+        raise UserError(f"{method.name} trains the network, which --protocol frozen never does.")
 
 
 def _configured(classes: Sequence[type[ConceptMethod]], request: Request) -> list[ConceptMethod]:

@@ -38,6 +38,13 @@ class Trained:
     observed: dict[str, Any] = field(default_factory=dict)
 
 
+class _NoTrainer(BudgetTrainer):
+    """For a protocol that trains nothing."""
+
+    def train(self, *args: Any, **kwargs: Any) -> None:
+        raise UserError("It trains the network, which --protocol frozen does not allow.")
+
+
 @dataclass
 class Networks:
     """The networks that one backbone and one set of main training images give."""
@@ -78,12 +85,16 @@ class Networks:
         # Training from scratch magnifies rounding errors, so name what it gave here.
         weights = None if backbone.pretrained else tensors_digest(self.pretrained.state_dict())
         key = digest(self._data_and_weights, self.prefix.key, weights)
-        settle = partial(stages.settle_batchnorm, objective=self.objective)
-        suffix = self._stage(digest(key, "settled"), settle, suffix)
+        if self.protocol.trains:
+            settle = partial(stages.settle_batchnorm, objective=self.objective)
+            suffix = self._stage(digest(key, "settled"), settle, suffix)
+        else:
+            key = digest(key, "untouched")
         if backbone.pretrained and backbone.needs_head and backbone.head:
             fit = partial(stages.fit_head, objective=self.objective, head=backbone.head)
             # Settling keeps the function, so one head serves every cut.
-            suffix = self._stage(digest(self._data_and_weights, "head"), fit, suffix, backbone.head)
+            stage = "head" if self.protocol.trains else "untouched head"
+            suffix = self._stage(digest(self._data_and_weights, stage), fit, suffix, backbone.head)
         return Trained(self._at_site(suffix).eval(), key, {"steps": 0})
 
     def control(self, seed: int) -> Trained:
@@ -122,7 +133,8 @@ class Networks:
                 model.load_state_dict(saved["weights"])
             else:
                 self._require_training()
-                trainer = BudgetTrainer(self.objective, self.budget, seed, key, label, control)
+                kind = BudgetTrainer if self.protocol.trains else _NoTrainer
+                trainer = kind(self.objective, self.budget, seed, key, label, control)
                 (model, observed), counts = adapt(net, trainer), trainer.counts
                 slot.save(model.state_dict(), counts=counts, observed=observed)
         return Trained(model.to(self.reader.device).eval(), key, counts, observed)

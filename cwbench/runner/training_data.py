@@ -35,7 +35,8 @@ class TrainingSet:
     def pool(self) -> Stream:
         """The concept examples, then the background."""
         concepts, background, networks = self.rows.concepts, self.rows.background, self.networks
-        if concepts.images.digest() == background.images.digest():
+        # Where nothing is trained, most main images are never needed.
+        if networks.protocol.trains and concepts.images.digest() == background.images.digest():
             return networks.main_images.take(np.concatenate([concepts.rows, background.rows]))
         rows = np.concatenate([concepts.rows, len(concepts.images) + background.rows])
         pixels = networks.reader(concepts.images, background.images).take(rows)

@@ -72,8 +72,7 @@ def recognise(
         used = [folder for folders in kinds for folder in folders.values()]
         if unused := [f.name for f in subfolders(home) if f not in used]:
             findings.notes.append(f"Folders that are not used: {', '.join(unused)}.{why}")
-        classes, concepts = _sources(class_folders, findings), _sources(concept_folders, findings)
-        return _with_random_sets(classes, concepts, findings)
+        return _sources(class_folders, findings), _sources(concept_folders, findings)
     return None
 
 
@@ -105,7 +104,7 @@ def side_by_side(
             "classes, and the others concepts. To choose: --set task.classes=a,b"
         )
     classes = [source for source in sources if source.name in chosen]
-    return _with_random_sets(classes, [s for s in sources if s not in classes], findings)
+    return classes, [source for source in sources if source not in classes]
 
 
 def list_images(
@@ -182,19 +181,21 @@ def _is_random(source: Source) -> bool:
     return bool(re.fullmatch(r"random([\d_ -].*)?", str(source.name), re.IGNORECASE))
 
 
-def _with_random_sets(
-    classes: list[Source], concepts: list[Source], findings: Findings
+def with_random_sets(
+    classes: list[Source], concepts: list[Source], findings: Findings, only_negatives: bool
 ) -> tuple[list[Source], list[Source]]:
     """TCAV's random sets are no concepts. They stand opposite a lone class or a lone concept."""
     random = [source for source in concepts if _is_random(source)]
     concepts = [source for source in concepts if source not in random]
     uses = []
-    if len(_names(classes)) == 1:
+    if len(_names(classes)) == 1 and not only_negatives:
         classes = classes + [Source("random", s.folder, s.side) for s in random]
         uses.append("a second class, 'random'")
-    if len(_names(concepts)) == 1:
+    if len(_names(concepts)) == 1 or only_negatives:
         concepts = concepts + [Source(None, s.folder, s.side) for s in random]
-        uses.append("the concept's counter-examples")
+        uses.append(
+            "the concepts' counter-examples" if only_negatives else "the concept's counter-examples"
+        )
     if random:
         use = f"serve as {' and as '.join(uses)}" if uses else "are not used"
         findings.notes.append(f"The random sets ({len(_names(random))} folders) {use}.")

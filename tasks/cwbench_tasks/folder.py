@@ -3,7 +3,7 @@
 import tomllib
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import numpy as np
 from pydantic import (
@@ -73,20 +73,25 @@ class Folder(Task):
     """The table's column that gives the class. By default label, class, y or target."""
     literal: str | None = None
     """Words such as NA, separated by commas, that are names in the table and not missing values."""
+    random_sets: Literal["negatives"] | None = None
+    """Make TCAV's random sets the concepts' counter-examples, and never a class."""
 
     @model_serializer(mode="wrap")
     def _as_recorded(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        """Unused, these two are left out, so that runs join the records made before them."""
-        settings = dump(self).items()
-        return {key: value for key, value in settings if value or key not in ("label", "literal")}
+        """Unused, these are left out, so that runs join the records made before them."""
+        later = ("label", "literal", "random_sets")
+        return {key: value for key, value in dump(self).items() if value or key not in later}
 
     def load(self, root: Path) -> Splits:
         findings = Findings()
         toml = self.toml.expanduser() if self.toml else root / "cwbench.toml"
         description = _describe(toml) if self.toml or toml.exists() else Description()
         listing = self._list(root, description, findings)
-        if len(listing.classes) < 2:
-            few = f"{root} gives {len(listing.classes)} classes. At least two classes are needed."
+        if len(listing.classes) < (1 if self.random_sets else 2):
+            few = (
+                f"{root} gives {len(listing.classes)} classes. At least two classes are needed, "
+                "or one under --protocol frozen."
+            )
             raise UserError("\n".join([few, *findings.notes]))
         if not listing.bank:
             findings.notes.append(
@@ -156,20 +161,25 @@ class Folder(Task):
         self, root: Path, description: Description, findings: Findings
     ) -> Columns | tuple[list[_layouts.Source], list[_layouts.Source]]:
         """The table, or the folders of the classes and of the concepts."""
-        if self.classes:
-            chosen = [name.strip() for name in self.classes.split(",")]
-            return _layouts.side_by_side(root, chosen, findings)
-        if description.classes:
+        if description.classes and not self.classes:
             concepts = _layouts.named(root, description.concepts)
             concepts += [_layouts.Source(None, root / path) for path in description.negatives]
             return _layouts.named(root, description.classes), concepts
-        return (
-            description.table
-            or _layouts.recognise(root, findings)
-            or _table_files.recognise(root, findings)
-            or _layouts.recognise(root, findings, with_concepts=False)
-            or _layouts.side_by_side(root, (), findings)
-        )
+        found: Columns | tuple[list[_layouts.Source], list[_layouts.Source]]
+        if self.classes:
+            chosen = [name.strip() for name in self.classes.split(",")]
+            found = _layouts.side_by_side(root, chosen, findings)
+        else:
+            found = (
+                description.table
+                or _layouts.recognise(root, findings)
+                or _table_files.recognise(root, findings)
+                or _layouts.recognise(root, findings, with_concepts=False)
+                or _layouts.side_by_side(root, (), findings)
+            )
+        if isinstance(found, Columns):
+            return found
+        return _layouts.with_random_sets(*found, findings, only_negatives=bool(self.random_sets))
 
 
 def _describe(path: Path) -> Description:

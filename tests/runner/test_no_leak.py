@@ -34,7 +34,7 @@ def test_another_test_set_gives_the_very_same_fit(name, leak, request_for, tmp_p
             found = select(*arguments)
             return replace(found, train=replace(found.train, concepts=found.test.concepts))
 
-        monkeypatch.setattr("cwbench.runner.planning.select", leaky)
+        monkeypatch.setattr("cwbench.runner.preparation.select", leaky)
 
     def scores(change):
         class Changed(Shapes):
