@@ -18,7 +18,9 @@ Data = Annotated[
 ]
 BackboneName = Annotated[
     str | None,
-    Option(help="A torchvision or timm name, or ./net.py:build.", show_default="the task's"),
+    Option(
+        help="A torchvision or timm name, a hub id, or ./net.py:build.", show_default="the task's"
+    ),
 ]
 Settings = Annotated[
     list[str] | None,
@@ -30,10 +32,13 @@ def run(
     method: Annotated[str, Option(help="A name, several with commas, all, or ./mine.py:Class.")],
     task: Annotated[str, Option(help="A name, or ./mine.py:Class.")],
     data: Data = None,
-    protocol: Annotated[str, Option(help="fair, or paper.")] = "fair",
+    protocol: Annotated[str, Option(help="fair, paper or frozen.")] = "fair",
     backbone: BackboneName = None,
     weights: Annotated[str | None, Option(help="A hub id, a file, places365 or none.")] = None,
-    layer: Annotated[str | None, Option(help="The paper's number, or a module path.")] = None,
+    layer: Annotated[
+        str | None,
+        Option(help="The paper's number or a module path; for a ViT, also 9:cls or 9:patches."),
+    ] = None,
     concepts: Annotated[str | None, Option(help="a,b,c, or one of the task's groups.")] = None,
     seed: Annotated[str, Option(help="One, or several with commas: 0,1,2.")] = "0",
     settings: Settings = None,

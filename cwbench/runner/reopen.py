@@ -11,7 +11,7 @@ from cwbench.data.downloads import load_splits
 from cwbench.plugins.code import source_digest
 from cwbench.plugins.registry import METHODS
 from cwbench.plugins.settings import configure
-from cwbench.records import RECIPE, Record
+from cwbench.records import RECIPE, Protocol, Record
 from cwbench.runner import checkpoint as checkpoints
 from cwbench.runner.experiment import Experiment
 from cwbench.runner.fitted import Fitted
@@ -84,7 +84,7 @@ def _experiment(record: Record, data: Path | None, backbone_name: str, given: Gi
     concepts = choose_concepts(setup.concepts, splits, {})
     selection = select(splits, concepts, budget.examples, setup.split == "validation")
     require_same("hashes.data", record.hashes.data, selection.digest, "the data")
-    backbone = _backbone(backbone_name, setup.weights, given.weights, splits)
+    backbone = _backbone(backbone_name, setup.weights, given.weights, splits, record.rules)
     if setup.layer not in dict(backbone.net.named_modules(remove_duplicate=False)):
         raise UserError(f"{backbone.name} has no module {setup.layer}. Is the record damaged?")
     protocol = replace(record.rules, crop_ratio=setup.crop_ratio)
@@ -109,15 +109,16 @@ def _splits(task: Task, data: Path | None) -> Splits:
         raise UserError(f"{error}\nPoint --data at the data of the run.") from None
 
 
-def _backbone(name: str, recorded: str, given: str | None, splits: Splits) -> Backbone:
+def _backbone(
+    name: str, recorded: str, given: str | None, splits: Splits, protocol: Protocol
+) -> Backbone:
     shipped = splits.weights.get(name.lower(), "")
     if given is None and Path(shipped).name == recorded and Path(shipped).is_file():
         given = shipped
     if given is None and not at_hand(recorded, name):
         raise weights_not_found(recorded)
-    return load_backbone(
-        name, given or (None if recorded == OWN else recorded), len(splits.classes)
-    )
+    weights = given or (None if recorded == OWN else recorded)
+    return load_backbone(name, weights, len(splits.classes), keep_head=not protocol.trains)
 
 
 def _restored(
