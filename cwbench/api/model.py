@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from cwbench.nn import as_maps, from_maps, output_at
 from cwbench.nn.capture import evaluating
+from cwbench.nn.exporting import Scored
 from cwbench.nn.layout import channel_dim_at
 
 
@@ -49,12 +50,17 @@ class ConceptModel(nn.Module):
 
     def maps(self, inputs: Tensor) -> Tensor:
         """The site's output, (n, d, h, w). The layers after it are not run."""
-        output = output_at(self.net, self.net.get_submodule(self.layer), inputs)
-        return as_maps(output, channel_dim_at(self.net, self.layer, output))
+        return self._as_maps(output_at(self.net, self.net.get_submodule(self.layer), inputs))
 
     def scores(self, inputs: Tensor) -> Tensor:
         """The concept scores, (n, k). Captum's attributions take this as their forward function."""
         return self.readout(self.maps(inputs))
+
+    def with_scores(self) -> nn.Module:
+        """A module that gives the logits and the scores in one pass, and exports."""
+        scored = Scored(self.net, self.layer, self._score_output)
+        scored.readout = self.readout  # type: ignore[assignment]
+        return scored
 
     @contextmanager
     def editing(self, edit: Callable[[Tensor], Tensor]) -> Iterator[None]:
@@ -71,3 +77,9 @@ class ConceptModel(nn.Module):
     def frozen_statistics(self) -> AbstractContextManager[None]:
         """Evaluation mode for a while, so that concept examples leave no trace in the averages."""
         return evaluating(self)
+
+    def _as_maps(self, output: Tensor) -> Tensor:
+        return as_maps(output, channel_dim_at(self.net, self.layer, output))
+
+    def _score_output(self, output: Tensor) -> Tensor:
+        return self.readout(self._as_maps(output))

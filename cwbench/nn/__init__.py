@@ -5,10 +5,13 @@ from cwbench.nn.axes import ConceptAxes, convert, revert
 from cwbench.nn.capture import input_at, output_at
 from cwbench.nn.contrastive import fit_axes
 from cwbench.nn.decorrelation import correlation_penalty
+from cwbench.nn.erasure import load_erased
+from cwbench.nn.exporting import with_scores
 from cwbench.nn.folding import fold
 from cwbench.nn.insertion import insert
 from cwbench.nn.layer import ConceptWhitening, replace
 from cwbench.nn.layout import as_maps, from_maps
+from cwbench.nn.recalibration import recalibrate_batchnorm
 
 __all__ = [
     "Activation",
@@ -23,7 +26,10 @@ __all__ = [
     "from_maps",
     "input_at",
     "insert",
+    "load_erased",
     "output_at",
+    "recalibrate_batchnorm",
     "replace",
     "revert",
+    "with_scores",
 ]

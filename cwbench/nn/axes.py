@@ -11,7 +11,8 @@ from cwbench.nn.activations import Activation, activation, check_activation
 from cwbench.nn.capture import Run, evaluating, output_at
 from cwbench.nn.equivalence import put_checked
 from cwbench.nn.layout import as_maps, from_maps
-from cwbench.nn.moments import check_batches, population_moments
+from cwbench.nn.loaders import inputs_from
+from cwbench.nn.moments import population_moments
 from cwbench.nn.names import NamedAxes, check_concepts
 from cwbench.nn.paths import module_at, put_at
 from cwbench.nn.products import full_precision, precise, transform
@@ -140,7 +141,7 @@ class ConceptAxes(NamedAxes):
 
     def calibrate(self, run: Run, batches: Iterable[Any]) -> None:
         """Estimate the mean and W again from batches of `run`'s inputs, in eval mode. Q is kept."""
-        check_batches(batches)
+        batches = inputs_from(batches, run)
         with evaluating(run):
             outputs = (self._maps(output_at(run, self.inner, batch)) for batch in batches)
             self._whiten(*population_moments(outputs))
@@ -189,9 +190,9 @@ def convert(
         net: changed in place, unless there is an error.
         path: of a module that returns maps (n, d, h, w), tokens (n, t, d) or vectors (n, d).
         concepts: the names of the first axes.
-        batches: inputs of `net`, from which the mean and W are estimated. The output on the
-            first is checked against the original's. Without them, W = I until the site is loaded
-            or calibrated.
+        batches: inputs of `net`, or a `DataLoader`, from which the mean and W are estimated. The
+            output on the first is checked against the original's. Without them, W = I until the
+            site is loaded or calibrated.
         num_features: d. Needed only without batches.
         axes_per_concept: how many axes each concept owns.
         activation: how a map becomes one score.
@@ -207,8 +208,7 @@ def convert(
     first: list[Tensor] = []
     inputs: list[Any] = []
     if batches is not None:
-        check_batches(batches)
-        batches = iter(batches)
+        batches = inputs_from(batches, net)
         inputs = list(islice(batches, 1))
         if not inputs:
             raise ValueError("There are no batches to calibrate on.")
