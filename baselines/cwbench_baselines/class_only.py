@@ -25,6 +25,10 @@ class ClassOnly(IntrinsicMethod):
     name = "class-only"
     requires = ("classes",)
 
+    @property
+    def trains(self) -> bool:
+        return False
+
     def build(self, net: nn.Module, layer: str, layout: Layout) -> ConceptModel:
         whole = nn.Sequential(OrderedDict(net=net, logits=nn.Identity()))
         return ConceptModel(whole, "logits", Readout(Frequencies(layout), write=False))

@@ -22,6 +22,10 @@ class CwPlus(IntrinsicMethod):
     more_sites: str = ""
     """Further module paths, with commas, that get axes too. Scores are read at `--layer`."""
 
+    @property
+    def trains(self) -> bool:
+        return bool(self.concept_weight)
+
     def build(self, net: nn.Module, layer: str, layout: Layout) -> ConceptModel:
         others = [path.strip() for path in self.more_sites.split(",") if path.strip()]
         options = self.model_dump(include={"split_signs", "axes_per_concept"})

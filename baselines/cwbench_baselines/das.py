@@ -21,6 +21,10 @@ class Das(IntrinsicMethod):
     rate: float = Field(0.005, gt=0)
     """Adam's first learning rate, for vectors of unit length."""
 
+    @property
+    def trains(self) -> bool:
+        return False
+
     def build(self, net: nn.Module, layer: str, layout: Layout) -> ConceptModel:
         vectors = torch.zeros(len(layout.concepts), layout.at(net, layer)[0])
         return ConceptModel(net, layer, Readout(vectors, write=vectors.clone()))

@@ -1,5 +1,6 @@
 """All that a method, a task or a metric needs to import."""
 
+from cwbench.api.dictionary import Dictionary, DictionaryMethod, SparseEncoder, TrainedDictionary
 from cwbench.api.image_files import ImageFiles
 from cwbench.api.images import Images, ImageTensors
 from cwbench.api.method import (
@@ -25,6 +26,8 @@ __all__ = [
     "ConceptModel",
     "ConceptSplit",
     "DerivedTask",
+    "Dictionary",
+    "DictionaryMethod",
     "Download",
     "Evidence",
     "Features",
@@ -41,8 +44,10 @@ __all__ = [
     "PlantedSplits",
     "Plugin",
     "Readout",
+    "SparseEncoder",
     "Splits",
     "Task",
+    "TrainedDictionary",
     "Trainer",
     "TrainingData",
     "UserError",

@@ -87,6 +87,9 @@ class Splits:
     core: "Splits | None" = None
     """The same data with only a part of the bank. A run whose concepts are all in that part uses
     it instead, so that its results do not depend on which other attributes were labelled."""
+    has_negatives: bool = False
+    """Whether the concept examples that show no concept were given as counter-examples. Under
+    `paper` and in an audit, they are then the only negatives."""
 
 
 @dataclass(frozen=True)

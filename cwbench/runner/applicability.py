@@ -17,22 +17,24 @@ from cwbench.support.errors import UserError
 
 
 def default_site(backbone: Backbone, splits: Splits) -> str | None:
-    """The site where neither the user nor the task names one. None: the last numbered site.
+    """The site where neither the user nor the task names one. None: the last numbered site."""
+    return editing_site(backbone, splits.image_size) if isinstance(splits, PlantedSplits) else None
 
-    Edits need a site that nothing goes round, with some of the network still to come.
-    """
-    if not isinstance(splits, PlantedSplits) or not backbone.sites:
+
+def editing_site(backbone: Backbone, image_size: int) -> str | None:
+    """Edits need a site that nothing goes round, with some of the network still to come."""
+    if not backbone.sites:
         return None
     paths = list(backbone.sites.values())
     path = paths[max(0, 3 * len(paths) // 4 - 1)]
-    cut = Cut(backbone, path, backbone.input_size or splits.image_size, freezes_prefix=False)
+    cut = Cut(backbone, path, backbone.input_size or image_size, freezes_prefix=False)
     return f".{_enclosing_site(cut) or path}"
 
 
 def check_site(experiment: Experiment) -> None:
     cut, layout = experiment.networks.cut, experiment.training.layout
     if experiment.planted is not None:
-        _check_editing(cut)
+        check_editing(cut)
     channels, _ = layout.at(cut.backbone_halves[1], cut.layer)
     if len(layout.concepts) > channels:
         raise UserError(
@@ -48,6 +50,10 @@ def check_method(method: ConceptMethod, experiment: Experiment) -> None:
     if "pairs" in method.requires and training.pairs is None:
         raise UserError(f"{method.name} needs pairs of images, which only --task planted has.")
     if isinstance(method, IntrinsicMethod):
+        if method.trains and not experiment.protocol.trains:
+            raise UserError(
+                f"{method.name} trains the network, which --protocol frozen never does."
+            )
         try:
             model = method.build(copy.deepcopy(cut.backbone_halves[1]), cut.layer, training.layout)
         except ValueError as error:
@@ -57,14 +63,15 @@ def check_method(method: ConceptMethod, experiment: Experiment) -> None:
         checked_model(method, model)
 
 
-def _check_editing(cut: Cut) -> None:
+def check_editing(cut: Cut, whole: bool = True) -> None:
+    """`whole` is False for a site that is meant to be only a part of its layer."""
     through, around = _routes(cut, cut.layer)
     if not through:
         raise UserError(
             f"Nothing can be edited at {cut.layer}: no layer after it reads its output on the way "
             "to the classes. Choose an earlier --layer, or leave it to the task."
         )
-    if around:
+    if around and whole:
         better = _enclosing_site(cut)
         warn(
             f"A skip connection goes round {cut.layer}, so no edit there can control a concept. "

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from cwbench.api import ConceptMethod, ConceptModel, Method, Readout
+from cwbench.api import ConceptMethod, ConceptModel, Dictionary, Method, Readout
 from cwbench.api.readout import SideBySide
 from cwbench.support.errors import UserError
 
@@ -25,7 +25,25 @@ def checked_readout(
     if readout.oracle and readout.directions is None:
         raise UserError(f"{method.name}: an oracle's candidates must be directions.")
     check_shapes(method, readout.to(maps.device).eval(), concepts, maps)
+    if isinstance(readout, Dictionary):
+        _check_dictionary(method, readout, len(concepts), maps)
     return readout
+
+
+@torch.no_grad()
+def _check_dictionary(method: Method, dictionary: Dictionary, concepts: int, maps: Tensor) -> None:
+    atoms, cells = dictionary.atoms, maps.movedim(1, -1).flatten(0, 2).clone()
+    if atoms.shape[1:] != cells.shape[1:] or len(atoms) < concepts:
+        raise UserError(
+            f"{method.name}: the atoms have shape {tuple(atoms.shape)}. This site needs (m, "
+            f"{cells.shape[1]}), with an atom at least for each of the {concepts} concepts."
+        )
+    codes, shape = dictionary.encoder(cells), (len(cells), len(atoms))
+    if not isinstance(codes, Tensor) or codes.shape != shape:
+        got = tuple(codes.shape) if isinstance(codes, Tensor) else type(codes).__name__
+        raise UserError(f"{method.name}: the encoder gave {got}. Give codes (cells, m) = {shape}.")
+    if not (atoms.isfinite().all() and codes.isfinite().all()):
+        raise UserError(f"{method.name}: the atoms or the codes are not all finite.")
 
 
 def check_shapes(
@@ -117,12 +135,15 @@ def edit_fault(readout: Readout, concepts: Sequence[str], maps: Tensor) -> str |
         return f"cell_scores gave {tuple(cells.shape)}. Give a tensor (n, k, g, h, w)"
     for concept, name in enumerate(concepts):
         rise = cells[:, concept].std()
+        if isinstance(readout, Dictionary):  # A sparse code may be zero in all these maps.
+            rise = maps.norm(dim=1).mean() / readout.atoms[readout.chosen[concept]].norm()
         target = cells[:, [concept]] + rise
         edited = readout.edit(maps.clone(), [concept], target)
         if not isinstance(edited, Tensor) or edited.shape != maps.shape:
             return f"edit must return maps of the shape that it got, {tuple(maps.shape)}"
         missed = (readout.cell_scores(edited)[:, [concept]] - target).abs().mean()
-        if not missed <= _EDIT_TOLERANCE * rise:
+        # Decoding and encoding again is not the identity for most dictionaries.
+        if not (missed <= _EDIT_TOLERANCE * rise or isinstance(readout, Dictionary)):
             return f"an edit of {name!r} does not move its own score to the value asked for"
         if not (readout(edited) - scores)[:, concept].mean() > 0:
             return f"raising the cell scores of {name!r} does not move its own score up"

@@ -7,13 +7,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from cwbench.api import ConceptMethod, ConceptModel, IntrinsicMethod, Method, Readout
+from cwbench.api import ConceptMethod, ConceptModel, Dictionary, IntrinsicMethod, Method, Readout
 from cwbench.api.readout import SideBySide, as_readout
 from cwbench.plugins.code import source_digest
 from cwbench.records.statistics import weighted_auc
 from cwbench.runner import contract
 from cwbench.runner.experiment import Experiment
 from cwbench.runner.fitted import Fitted
+from cwbench.runner.matching import match
 from cwbench.runner.site_outputs import SiteOutputs
 from cwbench.runner.training_data import MethodData
 from cwbench.training.devices import seed_everything
@@ -30,9 +31,15 @@ class Fitter:
     _controls: dict[str, SiteOutputs] = field(default_factory=dict)
 
     @torch.enable_grad()
-    def fit(self, method: ConceptMethod, seed: int, limit: int | None = None) -> Fitted:
-        """`limit` keeps only so many training examples of each concept."""
-        data = MethodData(self.experiment.training, seed, limit)
+    def fit(
+        self,
+        method: ConceptMethod,
+        seed: int,
+        limit: int | None = None,
+        left_out: np.ndarray | None = None,
+    ) -> Fitted:
+        """`limit` keeps only so many examples of each concept. `left_out` masks some of them."""
+        data = MethodData(self.experiment.training, seed, limit, left_out)
         if isinstance(method, IntrinsicMethod):
             return self._adapt(method, data)
         assert isinstance(method, Method)
@@ -50,6 +57,8 @@ class Fitter:
             train = data.for_fit(outputs.training_maps, method.view, concept)
             seed_everything(data.seed, concept or 0)
             readout = contract.checked_readout(method, method.fit(train), train.concepts, example)
+            if isinstance(readout, Dictionary):
+                match(readout, *data.labelled_maps(outputs.training_maps, concept))
             if readout.oracle:
                 readout, oracle = _best_on_test(readout, outputs, concept), True
             parts.append(readout)
@@ -70,6 +79,7 @@ class Fitter:
             selection.concepts,
             networks.protocol.name,
             data.limit,
+            *([] if data.left_out is None else [data.left_out.tolist()]),
         )
 
         def adapt(net: nn.Module, trainer: BudgetTrainer) -> tuple[ConceptModel, dict[str, Any]]:

@@ -19,7 +19,6 @@ from cwbench.records import (
     RECIPE,
     SCHEMA_VERSION,
     Hashes,
-    Protocol,
     Record,
     Setup,
     read_record,
@@ -118,7 +117,6 @@ def plan(
     fitting = []
     for method in methods:
         try:
-            _check_protocol(method, experiment.protocol)
             with suppress(Exited), contained():  # An exit is reported when its turn comes.
                 check_method(method, experiment)
         except UserError as error:
@@ -136,11 +134,6 @@ def _recorded_budget(networks: Networks) -> dict[str, Any]:
     if not networks.protocol.trains:
         unused |= {"steps", "learning_rate", "layers"}
     return networks.budget.model_dump(exclude=unused)
-
-
-def _check_protocol(method: ConceptMethod, protocol: Protocol) -> None:
-    if isinstance(method, IntrinsicMethod) and method.trains and not protocol.trains:
-        raise UserError(f"{method.name} trains the network, which --protocol frozen never does.")
 
 
 def _configured(classes: Sequence[type[ConceptMethod]], request: Request) -> list[ConceptMethod]:

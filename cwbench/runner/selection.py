@@ -14,6 +14,8 @@ from cwbench.data.banks import attribute_groups, narrowed
 from cwbench.support.errors import UserError, plain, unknown
 from cwbench.support.files import digest
 
+NEGATIVES = "(negatives)"
+"""In a bank, the images that a user gave as counter-examples of every concept."""
 _VALIDATION_SHARE = 0.3
 _BACKGROUND_IMAGES = 1000
 
@@ -29,6 +31,8 @@ class Rows:
     groups: np.ndarray
     classes: Tensor | None = None
     """Of concept examples, where the task states them."""
+    negatives: Tensor | None = None
+    """(n,) True for the concept examples that were given as counter-examples, if any were."""
 
     @classmethod
     def of(cls, split: ClassSplit | ConceptSplit) -> "Rows":
@@ -47,9 +51,9 @@ class Rows:
         return len(self.rows)
 
     def where(self, keep: np.ndarray) -> "Rows":
-        labels, known = self.labels[keep], self.known[keep]
-        classes = None if self.classes is None else self.classes[keep]
-        return Rows(self.images, self.rows[keep], labels, known, self.groups[keep], classes)
+        rows, labels, known = self.rows[keep], self.labels[keep], self.known[keep]
+        optional = (None if part is None else part[keep] for part in (self.classes, self.negatives))
+        return Rows(self.images, rows, labels, known, self.groups[keep], *optional)
 
     def columns(self, columns: list[int]) -> "Rows":
         return replace(self, labels=self.labels[:, columns], known=self.known[:, columns])
@@ -133,7 +137,7 @@ def select(splits: Splits, concepts: Sequence[str], most: int, validation: bool)
         main, main_test = main.where(~held), main.where(held)
         held = labelled.held_out()
         test, kept = labelled.where(kept & held), kept & ~held
-    train, test = labelled.where(kept).columns(columns), test.columns(columns)
+    train, test = (_marked(part, splits).columns(columns) for part in (labelled.where(kept), test))
     _check_counts(concepts, {"training": train, "validation" if validation else "test": test})
     if len(main) < 4 or not len(main_test):
         raise UserError("The main objective needs at least 4 training images and 1 test image.")
@@ -161,6 +165,14 @@ def choose_concepts(
     if not chosen:
         raise UserError("No concept was chosen. Name some with --concepts a,b,c.")
     return list(dict.fromkeys(chosen))
+
+
+def _marked(examples: Rows, splits: Splits) -> Rows:
+    if NEGATIVES in splits.bank:
+        return replace(examples, negatives=examples.labels[:, list(splits.bank).index(NEGATIVES)])
+    return (
+        replace(examples, negatives=~examples.labels.any(1)) if splits.has_negatives else examples
+    )
 
 
 def _background(main: Rows, labelled: Rows) -> Rows:

@@ -71,6 +71,8 @@ class MethodData:
     _training: TrainingSet
     seed: int
     limit: int | None = None
+    left_out: np.ndarray | None = None
+    """(n,) True for the concept examples that this fit goes without."""
     _seen: set[Supervision] = field(default_factory=set, init=False)
 
     @property
@@ -85,7 +87,10 @@ class MethodData:
     @property
     def is_uniform(self) -> bool:
         """Whether every row is a positive or a negative of every concept."""
-        return bool(self._labelled.known.all())
+        known = self._labelled.known
+        if self.left_out is not None:
+            known = known[np.setdiff1d(np.arange(len(known)), np.flatnonzero(self.left_out))]
+        return bool(known.all())
 
     def concept_batch(self, concept: int, step: int) -> Tensor:
         self._seen.add("labels")
@@ -134,9 +139,7 @@ class MethodData:
 
     def for_fit(self, maps: Stream, view: View, concept: int | None = None) -> _WatchedFeatures:
         """All the concepts, or only one, from the `maps` of the pool."""
-        labelled = self._labelled
-        columns = list(range(labelled.y.shape[1])) if concept is None else [concept]
-        rows = np.flatnonzero(labelled.known[:, columns].any(1))
+        labelled, (rows, columns) = self._labelled, self._rows_and_columns(concept)
         background = np.arange(len(labelled.y), len(maps))
         if view == "pooled":
             maps = maps.through(partial(viewed, view=view), view).cached("Pooling the maps")
@@ -153,6 +156,17 @@ class MethodData:
             None if labelled.classes is None else labelled.classes[rows],
         )
 
+    def labelled_maps(self, maps: Stream, concept: int | None) -> tuple[Stream, Tensor, Tensor]:
+        """The `x`, `y` and `known` of `for_fit`, for the harness's own use."""
+        self._seen.add("labels")
+        labelled, (rows, columns) = self._labelled, self._rows_and_columns(concept)
+        return maps.take(rows), labelled.y[rows][:, columns], labelled.known[rows][:, columns]
+
+    def _rows_and_columns(self, concept: int | None) -> tuple[np.ndarray, list[int]]:
+        known = self._labelled.known
+        columns = list(range(known.shape[1])) if concept is None else [concept]
+        return np.flatnonzero(known[:, columns].any(1)), columns
+
     @property
     def _batch_size(self) -> int:
         return self._training.networks.budget.batch_size
@@ -165,9 +179,13 @@ class MethodData:
             random = np.random.default_rng(self.seed)
             for concept, column in enumerate(rows.concepts.labels.T):
                 known[random.permutation(np.flatnonzero(column))[self.limit :], concept] = False
+        if self.left_out is not None:
+            known[self.left_out] = False
         y, groups = rows.concepts.labels & known, torch.from_numpy(rows.concepts.groups).long()
         if not self._training.networks.protocol.main_negatives:
             return _Labelled(y, known, groups, rows.concept_classes)
+        if (given := rows.concepts.negatives) is not None:
+            return _Labelled(y, y | known & given[:, None], groups, rows.concept_classes)
         # Half of the background serves as the only negatives, except of what it is known to show.
         shown = rows.background.labels[: (len(rows.background) + 1) // 2]
         main_classes = rows.main.labels[rows.background.places_in(rows.main)[: len(shown)]]

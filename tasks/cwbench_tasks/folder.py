@@ -42,6 +42,8 @@ _Folders = Annotated[
     list[str],
     BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
 ]
+_Found = Columns | tuple[list[_layouts.Source], list[_layouts.Source]]
+"""The table, or the folders of the classes and of the concepts."""
 
 
 class Description(BaseModel):
@@ -86,7 +88,8 @@ class Folder(Task):
         findings = Findings()
         toml = self.toml.expanduser() if self.toml else root / "cwbench.toml"
         description = _describe(toml) if self.toml or toml.exists() else Description()
-        listing = self._list(root, description, findings)
+        found = self._find(root, description, findings)
+        listing = self._list(root, found, findings)
         if len(listing.classes) < (1 if self.random_sets else 2):
             few = (
                 f"{root} gives {len(listing.classes)} classes. At least two classes are needed, "
@@ -98,9 +101,12 @@ class Folder(Task):
                 f"{root} gives no concepts of its own. They would go in concepts/<concept>/, "
                 "or in columns of its table."
             )
-        return self._split(listing, description.name, findings)
+        has_negatives = not isinstance(found, Columns) and any(s.name is None for s in found[1])
+        return self._split(listing, description.name, has_negatives, findings)
 
-    def _split(self, listing: Listing, name: str | None, findings: Findings) -> Splits:
+    def _split(
+        self, listing: Listing, name: str | None, has_negatives: bool, findings: Findings
+    ) -> Splits:
         everything = findings.readable(ImageFiles(listing.paths), np.arange(len(listing.paths)))
         rows, content = everything.labels, everything.groups
         labels, states, sides = listing.labels[rows], listing.states[rows], listing.sides[rows]
@@ -142,13 +148,13 @@ class Folder(Task):
                 bank=bank,
                 concepts=[name for name in bank if name in defaults],
                 weights=published_weights(listing.classes),
+                has_negatives=has_negatives,
             )
             return runnable(splits)
 
         return with_core(build, listing.bank, core, findings)
 
-    def _list(self, root: Path, description: Description, findings: Findings) -> Listing:
-        found = self._find(root, description, findings)
+    def _list(self, root: Path, found: _Found, findings: Findings) -> Listing:
         if not isinstance(found, Columns):
             if self.label or self.literal:
                 raise UserError(f"task.label and task.literal are for a table; {root} has folders.")
@@ -157,15 +163,12 @@ class Folder(Task):
         literal = [word.strip().lower() for word in (self.literal or "").split(",") if word.strip()]
         return _labels.list_rows(root, columns, literal, findings)
 
-    def _find(
-        self, root: Path, description: Description, findings: Findings
-    ) -> Columns | tuple[list[_layouts.Source], list[_layouts.Source]]:
-        """The table, or the folders of the classes and of the concepts."""
+    def _find(self, root: Path, description: Description, findings: Findings) -> _Found:
         if description.classes and not self.classes:
             concepts = _layouts.named(root, description.concepts)
             concepts += [_layouts.Source(None, root / path) for path in description.negatives]
             return _layouts.named(root, description.classes), concepts
-        found: Columns | tuple[list[_layouts.Source], list[_layouts.Source]]
+        found: _Found
         if self.classes:
             chosen = [name.strip() for name in self.classes.split(",")]
             found = _layouts.side_by_side(root, chosen, findings)

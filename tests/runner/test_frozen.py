@@ -111,3 +111,20 @@ def test_places365s_names(imagenet, shared_data, monkeypatch):
     assert outputs_of(["airfield", "bakery-shop", "desert_sand"], places)[0] == [0, 31, 116]
     with pytest.raises(UserError, match=r"desert/sand.*desert/vegetation.*desert_road"):
         outputs_of(["desert"], places)
+
+
+def test_under_paper_the_users_own_negatives_stand_in_for_main_images(zebras):
+    """Against zebras, any set of other photographs would pass for a concept."""
+    request = zebras[1](protocol="paper")
+    (request.data / "cwbench.toml").write_text(
+        'negatives = "random_0"\n[classes]\na = "Zebra"\nb = "dotted"\n[concepts]\nc = "striped"'
+    )
+    planned = plan(request)
+    fitted = Fitter(planned.experiment).fit(planned.methods[0], 0)
+    train = fitted.data.for_fit(fitted.outputs.training_maps, "pooled", 0)
+    examples = planned.experiment.selection.train.concepts
+    folders = {
+        group: examples.images.path(row).parent.name
+        for group, row in zip(examples.groups, examples.rows, strict=True)
+    }
+    assert {folders.get(group) for group in train.groups[~train.y[:, 0]].tolist()} == {"random_0"}
