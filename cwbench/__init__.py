@@ -4,12 +4,21 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from cwbench.auditing.erasure import erase
+    from cwbench.auditing.presentation import plot_audit
+    from cwbench.auditing.table import audit
     from cwbench.runner.checkpoint import load
     from cwbench.runner.in_python import benchmark
 
-__all__ = ["benchmark", "load"]
+__all__ = ["audit", "benchmark", "erase", "load", "plot_audit"]
 
-_HOMES = {"benchmark": "cwbench.runner.in_python", "load": "cwbench.runner.checkpoint"}
+_HOMES = {
+    "audit": "cwbench.auditing.table",
+    "benchmark": "cwbench.runner.in_python",
+    "erase": "cwbench.auditing.erasure",
+    "load": "cwbench.runner.checkpoint",
+    "plot_audit": "cwbench.auditing.presentation",
+}
 
 
 def __getattr__(name: str) -> Any:

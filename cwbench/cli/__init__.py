@@ -9,6 +9,7 @@ from contextlib import suppress
 import typer
 
 from cwbench.cli import data
+from cwbench.cli.audit import audit
 from cwbench.cli.cache import cache
 from cwbench.cli.check import check
 from cwbench.cli.compare import compare
@@ -34,6 +35,7 @@ app = typer.Typer(
 )
 for command in (
     run,
+    audit,
     suite,
     leaderboard,
     list_,

@@ -1,0 +1,1 @@
+"""Auditing and repairing a user's own model, under the `frozen` protocol."""

@@ -1,0 +1,235 @@
+"""A frozen model, its concept examples and a method: what an audit and an erasure start from."""
+
+import os
+import random
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from cwbench.api import ConceptSplit, Method, Readout, Splits, Task
+from cwbench.auditing.own_data import own_splits
+from cwbench.backbones import resolve_layer
+from cwbench.backbones.tokens import token_rows
+from cwbench.data.streams import Stream
+from cwbench.plugins.registry import METHODS
+from cwbench.plugins.settings import configure, under
+from cwbench.runner.applicability import check_editing, check_method, editing_site
+from cwbench.runner.experiment import Experiment
+from cwbench.runner.fitted import Fitted
+from cwbench.runner.preparation import Prepared, prepare, task_of
+from cwbench.runner.request import Request
+from cwbench.runner.selection import Rows
+from cwbench.support.errors import UserError, plain, unknown
+from cwbench.support.folders import cache_folder, require_writable
+from cwbench.training import devices
+from cwbench.training.budget import Budget
+
+_EXAMPLES = 500
+_ALL = 10**9
+_LEAST_BACKGROUND = 2
+
+
+@dataclass(frozen=True)
+class Examples:
+    """Concept examples: for each of k concepts, a random sample of either side."""
+
+    rows: Rows
+    positive: Tensor
+    """(n, k). Unlike `rows`, these were drawn without regard to the other concepts."""
+    negative: Tensor
+
+    @classmethod
+    def sample(cls, rows: Rows, most: int) -> "Examples":
+        against = rows.known & ~rows.labels
+        if rows.negatives is not None:
+            against = against & rows.negatives[:, None]
+        order = torch.from_numpy(np.random.RandomState(0).permutation(len(rows)))
+        positive, negative = (
+            side & (side[order].cumsum(0) <= most)[order.argsort()]
+            for side in (rows.labels, against)
+        )
+        kept = (positive | negative).any(1).numpy()
+        masked = replace(rows, known=rows.labels | against)
+        return cls(masked.where(kept), positive[kept], negative[kept])
+
+
+@dataclass(frozen=True)
+class Study:
+    prepared: Prepared
+    method: Method
+    train: Examples
+    test: Examples
+    seed: int
+
+    @property
+    def concepts(self) -> tuple[str, ...]:
+        return self.prepared.selection.concepts
+
+    @cached_property
+    def holds_class_fixed(self) -> bool:
+        return "classes" in self.method.requires
+
+    def at(self, layer: str | int | None) -> Experiment:
+        """At a site that can be edited. None: a block three quarters of the way through."""
+        backbone, splits = self.prepared.backbone, self.prepared.splits
+        block, colon, tokens = str("" if layer is None else layer).partition(":")
+        site = block or editing_site(backbone, splits.image_size) or ""
+        path, _ = resolve_layer(backbone, site + colon + tokens or None)
+        experiment = self.prepared.at(path)
+        # The other tokens go round a site of some tokens, as the user knows.
+        check_editing(experiment.networks.cut, whole=token_rows(backbone.net, path) is None)
+        check_method(self.method, experiment)
+        return experiment
+
+    @torch.no_grad()
+    def absent_levels(self, fitted: Fitted, readouts: Sequence[Readout]) -> list[Tensor]:
+        """For each readout, (k, g, h, w): each concept's mean cell scores over its negatives."""
+        maps = fitted.outputs.training_maps.take(np.arange(len(self.train.rows)))
+        shares = (self.train.negative / self.train.negative.sum(0)).split(maps.batch_size)
+        levels = [torch.zeros(()) for _ in readouts]
+        for batch, share in zip(maps.batches(), shares, strict=True):
+            levels = [
+                level + torch.einsum("nk,nkghw->kghw", share.to(batch), readout.cell_scores(batch))
+                for level, readout in zip(levels, readouts, strict=True)
+            ]
+        return levels
+
+
+@contextmanager
+def keeping_random_state() -> Iterator[None]:
+    """Fitting seeds the global generators, which the user's program goes on using."""
+    states = np.random.get_state(), random.getstate()
+    try:
+        with torch.random.fork_rng(range(torch.cuda.device_count())):
+            yield
+    finally:
+        np.random.set_state(states[0])
+        random.setstate(states[1])
+
+
+def inputs_of(experiment: Experiment, rows: Rows, label: str) -> Stream:
+    """The suffix's inputs for just these rows of a collection."""
+    networks = experiment.networks
+    return networks.prefix.cached(networks.reader(rows.images).take(rows.rows), label)
+
+
+def open_study(
+    model: nn.Module | str | None,
+    concepts: Any,
+    data: Any,
+    *,
+    negatives: Any = None,
+    method: Any = None,
+    task: str = "folder",
+    weights: str | None = None,
+    settings: Mapping[str, Any] | None = None,
+    seed: int = 0,
+    device: str = "auto",
+    classes: Sequence[str] = (),
+) -> Study:
+    """The arguments are `cwbench.audit`'s. Every mistake is found here, before the long work."""
+    settings = dict(settings or {})
+    for key in settings:
+        if "." in key and not key.startswith("task.") and key != "train.examples":
+            raise UserError(
+                f"Nothing here has the setting {key}. Give the method's without a prefix."
+            )
+    net = model if not isinstance(model, str | None) else None
+    options = {"task": task, "methods": [], "protocol": "frozen", "seed": seed, "device": device}
+    options |= {"backbone": model if net is None else None, "weights": weights}
+    from_files = isinstance(data, str | os.PathLike | None)
+    if from_files:
+        if negatives is not None:
+            raise UserError("With a folder, negatives go into random_0/, or into its cwbench.toml.")
+        options |= {"data": data, "concepts": [concepts] if isinstance(concepts, str) else concepts}
+        settings = _class_folders(task, data, classes) | settings
+    request = configure(Request, options | {"settings": settings | {"train.examples": _ALL}})
+    most = configure(Budget, {"examples": settings.get("train.examples", _EXAMPLES)}).examples
+    require_writable(cache_folder(), "CWBENCH_CACHE")
+
+    class Own(Task):
+        name = "own"
+
+        def load(self, root: Path) -> Splits:
+            return own_splits(data, concepts, negatives)
+
+    prepared = prepare(request, task_of(request) if from_files else Own(), net)
+    devices.prepare(prepared.device)
+    train, test = prepared.selection.train, prepared.selection.test
+    chosen = _method(method, train.concept_classes is not None, under("", settings))
+    sides = Examples.sample(train.concepts, most), Examples.sample(test.concepts, most)
+    for side, split in zip(sides, ("training", "test"), strict=True):
+        _check_counts(side, prepared.selection.concepts, split)
+    rows = sides[0].rows
+    if chosen.joint and train.concepts.negatives is not None:
+        # A joint fit tells the concepts apart by itself, if it knows which an image lacks.
+        rows = replace(rows, known=train.concepts.known[np.isin(train.concepts.rows, rows.rows)])
+    background = train.background.where(
+        np.arange(len(train.background))[: None if method else _LEAST_BACKGROUND]
+    )
+    selection = replace(
+        prepared.selection,
+        train=replace(train, concepts=rows, background=background),
+        test=replace(test, concepts=sides[1].rows),
+    )
+    return Study(replace(prepared, selection=selection), chosen, *sides, request.seed)
+
+
+def _class_folders(task: str, data: Any, classes: Sequence[str]) -> dict[str, str]:
+    """Where folders lie side by side, naming the classes also tells them from the concepts."""
+    root = Path(data or "").expanduser()
+    if task != "folder" or not data or not root.is_dir() or (root / "cwbench.toml").exists():
+        return {}
+    folders = {plain(path.name): path.name for path in root.iterdir() if path.is_dir()}
+    found = [folders.get(plain(name)) for name in classes]
+    by_table = any(path.suffix.lower() in (".csv", ".tsv") for path in root.iterdir())
+    return (
+        {"task.classes": ",".join(map(str, found))} if found and all(found) and not by_table else {}
+    )
+
+
+def _method(given: Any, have_classes: bool, settings: Mapping[str, Any]) -> Method:
+    """By default, what does best on the control task without pairs or training."""
+    given = given or ("class-adjusted" if have_classes else "leace")
+    if isinstance(given, Method):
+        given, settings = type(given), given.model_dump() | dict(settings)
+    kind = METHODS.load(given) if isinstance(given, str) else METHODS.accept(given, repr(given))
+    if not issubclass(kind, Method):
+        raise UserError(f"{kind.name} builds concepts into a network. Choose a post-hoc method.")
+    return configure(kind, settings)
+
+
+def _check_counts(examples: Examples, concepts: Sequence[str], split: str) -> None:
+    for side, masks in (("examples", examples.positive), ("negatives", examples.negative)):
+        for name, mask in zip(concepts, masks.T.numpy(), strict=True):
+            if (count := len(np.unique(examples.rows.groups[mask]))) < ConceptSplit.FEWEST:
+                raise UserError(
+                    f"The concept {name!r} has {split} {side} from {count} photographs, where at "
+                    f"least {ConceptSplit.FEWEST} are needed. Add more, or leave it out."
+                )
+
+
+def choose_classes(
+    asked: Sequence[str], study: Study, experiment: Experiment
+) -> Iterator[tuple[str, int]]:
+    """Each class's name and its output. By default, all that have images."""
+    ours, theirs = study.prepared, experiment.selection
+    before, after = (
+        torch.cat([selection.train.main.labels, selection.test.main.labels]).tolist()
+        for selection in (ours.selection, theirs)
+    )
+    outputs = {ours.splits.classes[i]: j for i, j in sorted(set(zip(before, after, strict=True)))}
+    spelling = {plain(name): name for name in outputs}
+    spelling = {plain(experiment.splits.classes[j]): name for name, j in outputs.items()} | spelling
+    for name in dict.fromkeys(asked or outputs):
+        if name not in outputs and plain(name) not in spelling:
+            raise unknown("class", name, outputs)
+        name = name if name in outputs else spelling[plain(name)]
+        yield name, outputs[name]
