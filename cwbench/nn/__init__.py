@@ -12,11 +12,13 @@ from cwbench.nn.insertion import insert
 from cwbench.nn.layer import ConceptWhitening, replace
 from cwbench.nn.layout import as_maps, from_maps
 from cwbench.nn.recalibration import recalibrate_batchnorm
+from cwbench.nn.routing import RoutedNetwork
 
 __all__ = [
     "Activation",
     "ConceptAxes",
     "ConceptWhitening",
+    "RoutedNetwork",
     "activation",
     "as_maps",
     "convert",
