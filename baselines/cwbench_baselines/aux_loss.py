@@ -10,7 +10,7 @@ class AuxLoss(IntrinsicMethod):
 
     name = "aux-loss"
 
-    activation: Activation = "max-pool-mean"
+    activation: Activation = "even-pool-mean"
     weight: float = Field(3, gt=0)
     """Of the concept loss, against 1 for the main loss."""
 

@@ -18,14 +18,14 @@ class BestFilter(Method):
     paper_settings = {"oracle": True}
 
     activation: Activation | None = None
-    """None: the best on the training data, or max-pool-mean for the oracle."""
+    """None: the best on the training data, or even-pool-mean for the oracle."""
     oracle: bool = False
     """Let the harness choose on the test set, among positive signs only, as the CW paper did."""
 
     def fit(self, train: Features) -> Readout:
         channels = torch.eye(train.x.shape[1])
         if self.oracle:
-            return Readout(channels, activation=self.activation or "max-pool-mean", oracle=True)
+            return Readout(channels, activation=self.activation or "even-pool-mean", oracle=True)
         kinds = [self.activation] if self.activation else get_args(Activation)
         best = {kind: _leads(train, kind).max(1) for kind in kinds}
         kind = max(kinds, key=lambda kind: float(best[kind].values.sum()))

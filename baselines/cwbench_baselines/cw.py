@@ -1,11 +1,10 @@
-from collections.abc import Iterator
 from typing import Any
 
 from pydantic import Field
-from torch import Tensor, nn
+from torch import nn
 
 from cwbench.api import ConceptModel, IntrinsicMethod, Layout, Readout, Trainer, TrainingData
-from cwbench.nn import Activation, ConceptWhitening, input_at, insert, replace
+from cwbench.nn import Activation, ConceptWhitening, insert, replace
 
 _CALIBRATION_IMAGES = 2000
 
@@ -15,7 +14,7 @@ class Cw(IntrinsicMethod):
 
     name = "cw"
 
-    activation: Activation = "max-pool-mean"
+    activation: Activation = "even-pool-mean"
     iterations: int = Field(10, gt=0)
     """IterNorm's steps."""
     momentum: float = Field(0.05, gt=0, le=1)
@@ -25,12 +24,9 @@ class Cw(IntrinsicMethod):
     align_every: int = Field(20, gt=0)
     """Steps between alignments, unless that would give fewer than `alignments`."""
     alignments: int = Field(20, gt=0)
-    recalibrate: bool = False
-    """At the end, estimate μ and W from many images at once, and align again in that space."""
-    eps: float = Field(1e-5, gt=0)
 
     def build(self, net: nn.Module, layer: str, layout: Layout) -> ConceptModel:
-        options = self.model_dump(exclude={"align_every", "alignments", "recalibrate"})
+        options = self.model_dump(exclude={"align_every", "alignments"})
         readout = Readout.of_channels(len(layout.concepts), self.activation)
         if type(net.get_submodule(layer)) in (nn.BatchNorm2d, nn.SyncBatchNorm):
             replace(net, layer, layout.concepts, **options)
@@ -48,24 +44,13 @@ class Cw(IntrinsicMethod):
         assert isinstance(whitening, ConceptWhitening)
         every = max(1, min(self.align_every, trainer.steps // self.alignments))
 
-        def images() -> Iterator[Tensor]:
-            return (inputs for inputs, _ in data.main_batches(_CALIBRATION_IMAGES))
-
         def align(step: int) -> None:
-            names = enumerate(data.layout.concepts)
-            site.align(net, {name: data.concept_batch(j, step) for j, name in names})
-
-        def after_step(step: int) -> None:
             if step % every == 0:
-                align(step)
-            if step == trainer.steps and self.recalibrate:
-                with model.frozen_statistics():
-                    whitening.calibrate(input_at(net, whitening, batch) for batch in images())
-                for extra in range(self.alignments):
-                    align(step + 1 + extra)
+                names = enumerate(data.layout.concepts)
+                site.align(net, {name: data.concept_batch(j, step) for j, name in names})
 
         if site is not whitening:
-            site.calibrate(net, images())
-        trainer.train(model, after_step=after_step)
+            site.calibrate(net, (inputs for inputs, _ in data.main_batches(_CALIBRATION_IMAGES)))
+        trainer.train(model, after_step=align)
         trainer.counts["alignments"] = int(whitening.alignments)
         return model

@@ -20,7 +20,7 @@ from cwbench_baselines._linear import (
 )
 
 _PENALTIES = torch.tensor([0.003, 0.03, 0.3, 3])
-_ACTIVATIONS: tuple[Activation, ...] = ("mean", "max", "max-pool-mean")
+_ACTIVATIONS: tuple[Activation, ...] = ("mean", "max", "max-pool-mean", "even-pool-mean")
 _POSITIVE_CELLS, _NEGATIVE_CELLS, _HARD_CELLS = 12, 2, 1000
 _ROUNDS = 7
 

@@ -14,6 +14,7 @@ POOLS: dict[str, Callable[[Tensor], Tensor]] = {
     "mean": partial(activation, kind="mean"),
     "max": partial(activation, kind="max"),
     "max-pool-mean": partial(activation, kind="max-pool-mean"),
+    "even-pool-mean": partial(activation, kind="even-pool-mean"),
     "relu-mean": lambda maps: maps.relu().mean((2, 3)),
     "deviation": lambda maps: maps.std((2, 3), correction=0),
 }
@@ -21,6 +22,7 @@ _CHOICES = (
     ["mean"],
     ["max"],
     ["max-pool-mean"],
+    ["even-pool-mean"],
     ["mean", "relu-mean"],
     ["mean", "relu-mean", "deviation"],
 )

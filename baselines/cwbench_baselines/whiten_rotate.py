@@ -30,7 +30,7 @@ class WhitenRotate(Method):
     view = "cells"
     joint = True
 
-    activation: Activation = "max-pool-mean"
+    activation: Activation = "even-pool-mean"
     alignments: int = Field(60, gt=0)
 
     def fit(self, train: Features) -> Readout:

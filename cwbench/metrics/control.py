@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -31,7 +32,7 @@ class _ControlMetric(Metric):
     @abstractmethod
     def under(
         self, weights: np.ndarray, planted: PlantedEvidence, concepts: Sequence[str]
-    ) -> tuple[np.ndarray, dict[str, object]]:
+    ) -> tuple[np.ndarray, dict[str, Any]]:
         """The value under each of the (R, n) weights of the photographs, and its details."""
 
 
@@ -61,7 +62,7 @@ class Cause(_ControlMetric):
 
     def under(
         self, weights: np.ndarray, planted: PlantedEvidence, concepts: Sequence[str]
-    ) -> tuple[np.ndarray, dict[str, object]]:
+    ) -> tuple[np.ndarray, dict[str, Any]]:
         edits, shortcuts = interventions(planted), planted.shortcuts
         true = np.stack([edits.effect(j) for j in shortcuts])
         swapped = np.stack([edits.swap_effect(j, np.full(true.shape[1], j)) for j in shortcuts])
@@ -99,7 +100,7 @@ class Spill(_ControlMetric):
 
     def under(
         self, weights: np.ndarray, planted: PlantedEvidence, concepts: Sequence[str]
-    ) -> tuple[np.ndarray, dict[str, object]]:
+    ) -> tuple[np.ndarray, dict[str, Any]]:
         edits, k = interventions(planted), len(concepts)
         if k < 2:
             return np.full(len(weights), np.nan), {}
@@ -119,7 +120,7 @@ class Repair(_ControlMetric):
 
     def under(
         self, weights: np.ndarray, planted: PlantedEvidence, concepts: Sequence[str]
-    ) -> tuple[np.ndarray, dict[str, object]]:
+    ) -> tuple[np.ndarray, dict[str, Any]]:
         shortcuts = list(planted.shortcuts)
         sets = [None, *shortcuts]
         repaired = [interventions(planted).without(shortcuts, images) for images in sets]
@@ -127,7 +128,7 @@ class Repair(_ControlMetric):
             name: float(_worst_group(list(map(logits, sets)), planted, weights[:1])[0])
             for name, logits in (("untouched", planted.logits), ("ceiling", planted.ceiling_logits))
         }
-        return _worst_group(repaired, planted, weights), {**details}
+        return _worst_group(repaired, planted, weights), details
 
 
 class Collateral(_ControlMetric):
@@ -138,7 +139,7 @@ class Collateral(_ControlMetric):
 
     def under(
         self, weights: np.ndarray, planted: PlantedEvidence, concepts: Sequence[str]
-    ) -> tuple[np.ndarray, dict[str, object]]:
+    ) -> tuple[np.ndarray, dict[str, Any]]:
         after = interventions(planted).without(list(planted.shortcuts), None)
         lost = _hits(planted.logits(None), planted).astype(float) - _hits(after, planted)
         return weights @ lost / weights.sum(1), {}
@@ -152,7 +153,7 @@ class EffectAgreement(_ControlMetric):
 
     def under(
         self, weights: np.ndarray, planted: PlantedEvidence, concepts: Sequence[str]
-    ) -> tuple[np.ndarray, dict[str, object]]:
+    ) -> tuple[np.ndarray, dict[str, Any]]:
         edits, each = interventions(planted), range(len(concepts))
         effects = (
             [edits.effect(j) for j in each],
@@ -163,7 +164,7 @@ class EffectAgreement(_ControlMetric):
         lengths = np.sqrt(_squares(true) * _squares(found))
         tables = {"true": true[0], "predicted": found[0]}
         details = {name: table.reshape(len(concepts), -1) for name, table in tables.items()}
-        return (true * found).sum(1) / lengths.clip(1e-30), {**details}
+        return (true * found).sum(1) / lengths.clip(1e-30), details
 
 
 class CleanTop1(_ControlMetric):
@@ -176,5 +177,5 @@ class CleanTop1(_ControlMetric):
 
     def under(
         self, weights: np.ndarray, planted: PlantedEvidence, concepts: Sequence[str]
-    ) -> tuple[np.ndarray, dict[str, object]]:
+    ) -> tuple[np.ndarray, dict[str, Any]]:
         return weights @ _hits(planted.logits(None), planted) / weights.sum(1), {}

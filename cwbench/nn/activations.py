@@ -6,7 +6,7 @@ from typing import Literal, get_args
 import torch.nn.functional as F
 from torch import Tensor
 
-Activation = Literal["mean", "max", "positive-mean", "max-pool-mean", "even-pool-mean", "slide"]
+Activation = Literal["mean", "max", "positive-mean", "max-pool-mean", "even-pool-mean"]
 
 
 def check_activation(kind: Activation) -> Activation:
@@ -33,5 +33,3 @@ def activation(maps: Tensor, kind: Activation = "max-pool-mean") -> Tensor:
             # As many windows, but of equal size: on a 4×4 map, no lone cell is a window.
             windows = [math.ceil(side / 3) for side in maps.shape[2:]]
             return F.adaptive_max_pool2d(maps, windows).mean((2, 3))
-        case "slide":
-            return F.max_pool2d(maps, [min(3, s) for s in maps.shape[2:]], 1).mean((2, 3))

@@ -5,7 +5,6 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-
 _LEAST_WITHIN_CLASS = 0.02
 
 

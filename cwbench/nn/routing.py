@@ -19,7 +19,7 @@ _CHUNK = 128
 _ROUTE_RIDGE = 0.1
 _MARGIN_WEIGHT = 0.04
 _SHARPNESS = 2
-_WHITENESS = 1
+_CONCEPT_WEIGHT, _WHITENESS = 4, 1
 
 
 class RoutedNetwork(nn.Module):
@@ -180,7 +180,7 @@ class RoutedNetwork(nn.Module):
             None if known is None else known.to(labels),
         )
         main = functional.cross_entropy(rest + guess, classes) + _MARGIN_WEIGHT * level
-        return main + concepts + _WHITENESS * _correlation(axes)
+        return main + _CONCEPT_WEIGHT * concepts + _WHITENESS * _correlation(axes)
 
     def _paths(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
         """`net`'s logits with the concepts blanked, (n, classes), and the axes, (n, d, h, w)."""

@@ -242,24 +242,24 @@ def test_torchvisions_default_weights(monkeypatch, capsys):
 
 
 def test_a_folder_in_timms_layout_brings_its_normalisation(tmp_path):
-    net = trained(timm.create_model("test_convnext", num_classes=4))
+    net = trained(timm.create_model("convnext_atto", num_classes=4))
     # The names of ConvNeXt's first release, which timm converts on loading.
     state = {k.replace("stem.", "downsample_layers.0."): v for k, v in net.state_dict().items()}
     state = {
         k.replace("head.fc.", "head.").replace("head.norm.", "norm."): v for k, v in state.items()
     }
     save_file(state, tmp_path / "model.safetensors")
-    config = {"architecture": "test_convnext", "pretrained_cfg": {"mean": [0] * 3, "std": [1] * 3}}
+    config = {"architecture": "convnext_atto", "pretrained_cfg": {"mean": [0] * 3, "std": [1] * 3}}
     (tmp_path / "config.json").write_text(json.dumps(config))
-    backbone = load_backbone("test_convnext", str(tmp_path), 4)
+    backbone = load_backbone("convnext_atto", str(tmp_path), 4)
     assert (backbone.mean, backbone.std, backbone.weights) == ((0,) * 3, (1,) * 3, tmp_path.name)
     assert torch.equal(backbone.net(X), net(X))
-    with pytest.raises(UserError, match="is for test_convnext, not small-cnn"):
+    with pytest.raises(UserError, match="is for convnext_atto, not small-cnn"):
         load_backbone("small-cnn", str(tmp_path), 4)
     for text, message in [('{"model_type": "swin"}', "transformers layout"), ("{", "damaged")]:
         (tmp_path / "config.json").write_text(text)
         with pytest.raises(UserError, match=message):
-            load_backbone("test_convnext", str(tmp_path), 4)
+            load_backbone("convnext_atto", str(tmp_path), 4)
 
 
 @pytest.mark.parametrize("spec", ["runs/best.pth.tar", "./runs/best", "imagenet"])

@@ -14,7 +14,7 @@ def purity(fitted):
     return roc_auc_score(fitted.experiment.selection.test.concepts.labels, fitted.test()[0])
 
 
-@pytest.mark.parametrize("name", ["cw", "cw-plus", "aux-loss", "cbm"])
+@pytest.mark.parametrize("name", ["cw", "cw-plus", "aux-loss", "cbm", "cem", "cw-routed"])
 def test_a_checkpoint_scores_the_same_after_reloading(name, run, fit, tmp_path):
     (outcome,) = run(name)
     (path,) = (tmp_path / "results").glob("*/*/*.safetensors")
@@ -87,3 +87,20 @@ def test_the_concept_losses_against_closed_forms():
     assert concept_cross_entropy(scores, y, known) == pytest.approx(np.log1p(np.exp(-1)))
     one = (tensor[:, :1] for tensor in (scores, y, known))
     assert ranking_loss(*one) == pytest.approx(np.log1p(np.exp(-4 / 2**0.5)))
+
+
+def test_a_concept_embedding_model_is_edited_through_its_probabilities(fit):
+    fitted = fit("cem")
+    inputs, states = next(fitted.inputs("main", range(8))), torch.tensor([1.0, 0, 0, 1, 1])
+    certain = (60 * states - 30).view(1, 5, 1, 1, 1)
+    with fitted.model.editing(lambda maps: fitted.readout.edit(maps, range(5), certain)):
+        edited = fitted.model(inputs)
+    assert torch.allclose(edited, fitted.model.net(inputs, states.expand(8, 5)), atol=1e-4)
+    assert not torch.allclose(edited, fitted.model(inputs), atol=1e-2)
+
+
+def test_cw_routed_keeps_its_accuracy_where_the_concepts_decide_the_class(run):
+    settings = {"task.pretraining": 600, "task.images": 900, "train.steps": 60}
+    routed, plain = (o.record.metrics for o in run("cw-routed,lda", settings))
+    assert routed["top1"].value > plain["top1"].value - 0.08
+    assert routed["axis_correlation"].value < plain["axis_correlation"].value / 2

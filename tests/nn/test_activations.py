@@ -42,3 +42,12 @@ def test_bad_input():
         activation(torch.zeros(1, 1, 1, 1), "median")
     with pytest.raises(ValueError, match="shape"):
         activation(torch.zeros(1, 1), "mean")
+
+
+def test_even_pooling_weighs_a_small_maps_cells_alike_and_is_the_papers_where_that_does():
+    one_cell_each = torch.eye(16).view(16, 1, 4, 4)
+    assert (activation(one_cell_each, "even-pool-mean") == 0.25).all()
+    corner = -torch.eye(16)[15].view(1, 1, 4, 4)
+    assert (activation(corner, "max-pool-mean"), activation(corner, "even-pool-mean")) == (-0.25, 0)
+    maps = torch.randn(2, 3, 6, 9)
+    assert_close(activation(maps, "even-pool-mean"), activation(maps, "max-pool-mean"))

@@ -172,7 +172,8 @@ def test_compiles_as_one_graph(either_path, layout):
     torch.compiler.reset()
     eager, layer = rotated_layer(6, iterations=2), ConceptWhitening(6, iterations=2)
     layer.load_state_dict(eager.state_dict())
-    compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
+    # torch 2.6 cannot read strides in a backward pass, and breaks the graph there.
+    compiled = torch.compile(layer, fullgraph=torch.__version__ >= "2.7", backend="aot_eager")
     for training in (True, True, False):
         x = correlated(4, 6, 7, 7).contiguous(memory_format=layout).requires_grad_()
         ours, expected = (f.train(training)(x).relu_() for f in (compiled, eager))

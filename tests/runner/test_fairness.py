@@ -60,7 +60,7 @@ def test_every_method_is_near_chance_on_shuffled_labels(request_for):
         return replace(splits, concept_train=train, concept_test=test)
 
     found = records(request_for("all"), altered(shuffle, images=900))
-    assert found.keys() == {method.name for method in METHODS.available()}
+    assert found.keys() == {m.name for m in METHODS.available() if "pairs" not in m.requires}
     for name, record in found.items():
         assert record.metrics["purity_auc"].value == pytest.approx(0.5, abs=0.045), name
 
@@ -138,7 +138,7 @@ def test_only_the_paper_protocol_has_an_oracle_and_an_untrained_network(run):
 
 def test_the_oracle_takes_the_best_channel_on_the_test_set(fit):
     fitted = fit("best-filter", protocol="paper")
-    channels = activation(fitted.outputs.test_maps.tensor("maps"))
+    channels = activation(fitted.outputs.test_maps.tensor("maps"), "even-pool-mean")
     labels = fitted.experiment.selection.test.concepts.labels
     best = [max(roc_auc_score(y, channel) for channel in channels.T) for y in labels.T]
     assert roc_auc_score(labels, fitted.test()[0], average=None) == pytest.approx(best, abs=1e-4)

@@ -22,6 +22,7 @@ OPTIONS = {"task": "planted", "backbone": "small-cnn"}
         ("tcav", ("frozen", "labels", 1)),
         ("class-only", ("frozen", "labels", 0)),
         ("das", ("frozen", "pairs", 1)),
+        ("cw-routed", ("trained", "labels", 1)),
         ("cem", ("trained", "labels", 1)),
         ("group-balanced", ("trained", "labels", 0)),
         ("erase-retrain", ("trained", "labels", 0)),
