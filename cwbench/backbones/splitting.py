@@ -12,18 +12,20 @@ from cwbench.backbones.outputs import adapter_of
 from cwbench.nn.capture import evaluating
 
 
-def split(net: nn.Module, path: str, example: Tensor) -> tuple[nn.Module, nn.Module]:
+def split(
+    net: nn.Module, path: str, example: Tensor, *, or_inside: bool = True
+) -> tuple[nn.Module, nn.Module]:
     """`(front, back)` with `back(front(x)) == net(x)`, checked on the images `example`.
 
     The cut is the last point that only one tensor crosses and that leaves `back` a convolution or
-    linear layer before the site, or inside it. Both halves hold `net`'s own modules under the same
-    paths, in containers of their own. Without such a cut, the answer is `(nn.Identity(), net)`.
+    linear layer before the site, `or_inside` it. Both halves hold `net`'s own modules under the
+    same paths, in containers of their own. Without a cut, the answer is `(nn.Identity(), net)`.
     """
     net.get_submodule(path)
     halves = None
     # Tracing runs the network's code on stand-ins, where anything may go wrong.
     with evaluating(net), torch.no_grad(), suppress(Exception):
-        halves = next(_splits(net, path, example), None)
+        halves = next(_splits(net, path, example, or_inside), None)
     if halves is None:
         return nn.Identity(), net
     for container in {module for half in halves for module in half.modules()} - set(net.modules()):
@@ -31,10 +33,12 @@ def split(net: nn.Module, path: str, example: Tensor) -> tuple[nn.Module, nn.Mod
     return halves
 
 
-def _splits(net: nn.Module, path: str, example: Tensor) -> Iterator[tuple[nn.Module, nn.Module]]:
+def _splits(
+    net: nn.Module, path: str, example: Tensor, or_inside: bool
+) -> Iterator[tuple[nn.Module, nn.Module]]:
     graph, parts = _trace(net, path)
     nodes = list(graph.nodes)
-    for cut, crossing in _cuts(nodes, parts, path):
+    for cut, crossing in _cuts(nodes, parts, path, or_inside):
         front = fx.GraphModule(parts, _front(nodes[:cut], crossing), "Front")
         back = fx.GraphModule(parts, _back(nodes[cut:], crossing), "Back")
         if _independent(front, back) and _faithful(net, front, back, path, example):
@@ -101,16 +105,17 @@ def _drop_unused(graph: fx.Graph) -> None:
 
 
 def _cuts(
-    nodes: list[fx.Node], parts: dict[str, object], path: str
+    nodes: list[fx.Node], parts: dict[str, object], path: str, or_inside: bool
 ) -> Iterator[tuple[int, fx.Node]]:
     """Each index at which `back` could start, last first, with the one value that crosses it."""
     last_weights = 0
     for index, node in enumerate(nodes):
         module = parts[str(node.target)] if node.op == "call_module" else None
         inside = module.modules() if isinstance(module, nn.Module) else ()
-        if any(isinstance(layer, _ConvNd | nn.Linear) for layer in inside):
+        at_site = node.op == "call_module" and node.target == path
+        if (or_inside or not at_site) and any(isinstance(m, _ConvNd | nn.Linear) for m in inside):
             last_weights = index
-        if node.op == "call_module" and node.target == path:
+        if at_site:
             break
     else:
         return

@@ -1,7 +1,6 @@
 """A trained network in one safetensors file, with its concept names and its site."""
 
 import zlib
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -28,7 +27,7 @@ from cwbench.support.files import atomic
 class Description(BaseModel):
     """Kept in the file's metadata, under the key `cwbench`."""
 
-    version: Literal[1]
+    version: Literal[1, 2]
     backbone: str
     layer: str
     layout: Layout
@@ -39,7 +38,7 @@ class Description(BaseModel):
     split: bool
     method: str
     settings: dict[str, Any]
-    # Release 1 wrote none of these.
+    # Version 1 has none of these.
     input_shape: tuple[int, ...] | None = None
     head_outputs: int | None = None
     """1 for a binary network with one logit."""
@@ -61,11 +60,11 @@ def save_checkpoint(
     path: Path, experiment: Experiment, model: ConceptModel, record: Record
 ) -> None:
     cut, prefix = experiment.networks.cut, experiment.networks.prefix.layers
-    # Both halves keep the backbone's module paths, so the keys do not depend on the cut.
+    # Both halves keep the backbone's module paths, so their keys cannot clash.
     state = prefix.state_dict(prefix="net.") | model.state_dict()
     tensors = {key: tensor.cpu().contiguous().clone() for key, tensor in state.items()}
     description = Description(
-        version=1,
+        version=2,
         backbone=record.setup.backbone,
         layer=cut.layer,
         layout=experiment.training.layout,
@@ -139,11 +138,11 @@ def load(
         raise UserError(f"{plugin.name} is a post-hoc method, and has no checkpoints.")
 
     net, example = built.net, trial_images(shape)
-    prefix, suffix = split(net, about.layer, example) if about.split else (nn.Identity(), net)
-    with torch.no_grad():
-        # The release that wrote the file may have cut elsewhere.
-        layout = replace(about.layout, input_shape=tuple(prefix(example).shape[1:]))
-    model = plugin.build(suffix, about.layer, layout)
+    prefix: nn.Module = nn.Identity()
+    if about.split:
+        # Version 1 also trained the block before a site that is itself a block.
+        prefix, net = split(net, about.layer, example, or_inside=about.version > 1)
+    model = plugin.build(net, about.layer, about.layout)
     try:
         prefix.load_state_dict({key: state.pop(f"net.{key}") for key in prefix.state_dict()})
         model.load_state_dict(state)

@@ -171,11 +171,13 @@ def test_a_damaged_record_or_a_lost_checkpoint_is_made_again(run, tmp_path):
         assert path.stat().st_size > 100
 
 
-def test_version_1_files_open_whole(tmp_path):
-    path = FIXTURES / "record-1.json"
+@pytest.mark.parametrize("version", ["1", "1-cbm-at-a-block", "2"])
+def test_stored_files_open_whole(version, tmp_path):
+    path = FIXTURES / f"record-{version}.json"
     record = read_record(path)
     assert record.model_dump_json(indent=1, exclude_unset=True) == path.read_text().strip()
-    model = cwbench.load(FIXTURES / "checkpoint-1.safetensors")
+    assert record.recipe == record.schema_version == int(version[0])
+    model = cwbench.load(FIXTURES / f"checkpoint-{version}.safetensors")
     test = Shapes(**record.setup.task_settings).load(tmp_path).main_test
     with torch.no_grad():
         top1 = (model(test.images.pixels).argmax(1) == test.labels).float().mean()
