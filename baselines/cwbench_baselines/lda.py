@@ -4,7 +4,8 @@ from torch import Tensor
 from cwbench.api import Features, Method, Readout
 from cwbench_baselines._linear import FOLDS, aucs, folds
 
-SHRINKAGES = torch.tensor([0.001, 0.01, 0.03, 0.1, 0.2, 0.4, 0.6, 0.8], dtype=torch.float64)
+# The strongest first, so that it wins where separable concepts make several tie.
+SHRINKAGES = torch.tensor([0.8, 0.6, 0.4, 0.2, 0.1, 0.03, 0.01, 0.001], dtype=torch.float64)
 
 
 class Lda(Method):

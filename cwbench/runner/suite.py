@@ -8,14 +8,15 @@ from datetime import timedelta
 import torch
 
 from cwbench.runner.execution import Outcome, execute
+from cwbench.runner.experiment import Experiment
 from cwbench.runner.planning import Plan, plan
 from cwbench.runner.request import Request
 from cwbench.runner.seeds import seeded
 from cwbench.support.console import say
 from cwbench.support.errors import UserError
 
-# A linear method's run, in forward passes over the task's images: the first fills the cache.
-_PASSES_FIRST, _PASSES_LATER = 1.8, 0.3
+_TRAINING_PASSES = 3  # A backward pass costs two forward ones.
+_SCORING_PASSES, _PASSES_FOR_EACH_PLANTED = 2, 6
 _TIMED_BATCHES = 8
 
 
@@ -54,21 +55,31 @@ def _expected_seconds(plans: Sequence[Plan]) -> list[float]:
     pending = [not all(job.finished for job in one.jobs()) for one in plans]
     if not any(pending):
         return [0] * len(plans)
-    one_pass, first = _forward_seconds(plans[0]), pending.index(True)
-    return [
-        one_pass * (_PASSES_FIRST if index == first else _PASSES_LATER) * waits
-        for index, waits in enumerate(pending)
-    ]
+    once, each_seed = _guessed_seconds(plans[0].experiment)
+    first = pending.index(True)
+    return [(each_seed + once * (index == first)) * waits for index, waits in enumerate(pending)]
+
+
+def _guessed_seconds(experiment: Experiment) -> tuple[float, float]:
+    """What a linear method's runs take on this machine: to fill the cache, and for each seed."""
+    budget, selection = experiment.networks.budget, experiment.selection
+    planted = len(selection.concepts) if experiment.planted else 0
+    networks = 2 if planted else 1  # The ceiling's too.
+    train, test = networks * len(selection.train.main), len(selection.test.main)
+    prefix, suffix = _forward_seconds(experiment)
+    once = (prefix + suffix) * train + prefix * test * (1 + planted)
+    trained = networks * _TRAINING_PASSES * (budget.steps or 0) * budget.batch_size
+    return once, suffix * (trained + test * (_SCORING_PASSES + _PASSES_FOR_EACH_PLANTED * planted))
 
 
 @torch.no_grad()
-def _forward_seconds(plan: Plan) -> float:
-    """For all the main images of the task, on this machine."""
-    experiment, cut = plan.experiment, plan.experiment.networks.cut
-    net = copy.deepcopy(cut.backbone.net).to(experiment.device).eval()
+def _forward_seconds(experiment: Experiment) -> list[float]:
+    """For one image, in the prefix and in the suffix."""
+    cut, seconds = experiment.networks.cut, []
     batch = torch.cat([cut.example()] * _TIMED_BATCHES).to(experiment.device)
-    net(batch).cpu()  # The first call is slower.
-    started = time.monotonic()
-    net(batch).cpu()
-    images = len(experiment.selection.train.main) + len(experiment.selection.test.main)
-    return (time.monotonic() - started) * images / len(batch)
+    for half in copy.deepcopy(cut.backbone_halves):
+        half.to(experiment.device).eval()(batch).cpu()  # The first call is slower.
+        started = time.monotonic()
+        batch = half(batch).cpu().to(experiment.device)
+        seconds.append((time.monotonic() - started) / len(batch))
+    return seconds
