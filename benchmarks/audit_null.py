@@ -49,9 +49,10 @@ def main(folder: str) -> None:
             net, "global_pool", pd.DataFrame(labels), data, classes=ZEBRA, method=method
         )
         clear = (table["effect_low"] > 0) | (table["effect_high"] < 0)
+        flagged, corrected = (table[["p_value", "p_adjusted"]] <= 0.05).sum()
         print(
-            f"{table['method'][0]}, of {len(table)}: {(table['p_value'] <= 0.05).sum()} have p ≤ 0.05, "
-            f"{(table['p_adjusted'] <= 0.05).sum()} after Holm; {clear.sum()} intervals exclude 0",
+            f"{table['method'][0]}, of {len(table)}: {flagged} have p ≤ 0.05, "
+            f"{corrected} after Holm; {clear.sum()} intervals exclude 0",
             flush=True,
         )
 

@@ -59,8 +59,12 @@ def erase(
             )
         # Each token has its own level, as a class token is unlike a patch.
         eraser = _eraser(study, fitted, by_position=output.ndim == 3 and block == cut.layer)
-        report = {"concepts": list(study.concepts), "layer": cut.layer, "method": study.method.name}
-        report |= _accuracies(study, fitted, eraser)
+        report = _accuracies(study, fitted, eraser)
+        report |= {
+            "concepts": list(study.concepts),
+            "layer": cut.layer,
+            "method": study.method.name,
+        }
         predicted = classes is None
         if classes is None:
             classes = _predictions(

@@ -9,6 +9,7 @@ import pandas as pd
 import torch
 
 from cwbench.api import ClassSplit, ConceptSplit, Splits
+from cwbench.data.class_names import class_names
 from cwbench.data.datasets import DatasetImages
 from cwbench.data.reading import Indexed, Row, read
 from cwbench.runner.selection import NEGATIVES
@@ -86,21 +87,12 @@ def _labelled(data: Any) -> tuple[list[Row], list[str], list[str], list[str]]:
         rows = [row for each in found.values() for row in each.rows]
         labels = [name for name, each in found.items() for _ in each.rows]
         return rows, labels, list(found), [note for each in found.values() for note in each.notes]
-    whole, names = read(data, "data", labelled=True), _declared(data)
+    whole, names = read(data, "data", labelled=True), class_names(data)
     labels = [names.get(row.label, str(row.label)) for row in whole.rows]
     if set(labels) <= set(names.values()) and len(set(names.values())) == len(names):
         return whole.rows, labels, list(names.values()), whole.notes
     labels = [str(row.label) for row in whole.rows]
     return whole.rows, labels, sorted(set(labels)), whole.notes
-
-
-def _declared(data: Any) -> dict[object, str]:
-    """The names that a dataset gives its class indices, as torchvision's do."""
-    if isinstance(indices := getattr(data, "class_to_idx", None), Mapping):
-        return {indices[name]: str(name) for name in sorted(indices, key=indices.__getitem__)}
-    if isinstance(names := getattr(data, "classes", None), list | tuple | np.ndarray):
-        return dict(enumerate(map(str, names)))
-    return _declared(data.dataset) if hasattr(data, "dataset") else {}
 
 
 def _by_name(concepts: Any) -> dict[str, Any]:

@@ -170,7 +170,7 @@ def open_study(
     rows = sides[0].rows
     if chosen.joint and train.concepts.negatives is not None:
         # A joint fit tells the concepts apart by itself, if it knows which an image lacks.
-        rows = replace(rows, known=train.concepts.known[np.isin(train.concepts.rows, rows.rows)])
+        rows = train.concepts.where(np.isin(train.concepts.rows, rows.rows))
     background = train.background.where(
         np.arange(len(train.background))[: None if method else _LEAST_BACKGROUND]
     )

@@ -78,7 +78,7 @@ def audit(
         # So many that the smallest p-value survives the correction.
         tests = len(sites) * len(targets) * len(study.concepts)
         shuffles = max(_FEWEST_SHUFFLES, round(2 * tests / ERROR_RATE) - 1)
-        rows = []
+        rows: list[dict[str, Any]] = []
         while sites:  # Each holds a copy of the network.
             rows += _rows(study, sites.pop(0), targets, shuffles)
     table = pd.DataFrame(rows)

@@ -10,6 +10,7 @@ from torch import nn
 
 from cwbench.api import ConceptMethod, Splits, Task
 from cwbench.backbones import count_classes
+from cwbench.data.class_names import class_names
 from cwbench.data.datasets import splits_of
 from cwbench.leaderboard import flat, grouping
 from cwbench.plugins.registry import METHODS
@@ -19,9 +20,8 @@ from cwbench.records.protocols import PROTOCOLS
 from cwbench.runner.execution import execute
 from cwbench.runner.planning import plan
 from cwbench.runner.request import Request
+from cwbench.runner.selection import NEGATIVES
 from cwbench.support.errors import UserError
-
-_NEGATIVES = "(negatives)"
 
 
 def benchmark(
@@ -53,7 +53,7 @@ def benchmark(
             A class is an index or a name.
         test: the same, held out.
         negatives: images of none of the concepts. The other concepts' images count as negatives
-            in any case.
+            too, except under `paper`, where these stand in for the training images.
         methods: names, method classes or instances, or `captum.concept.Classifier`s.
         settings: as for `--set`, such as {"train.steps": 200}.
         metrics: costly metrics to add.
@@ -64,7 +64,7 @@ def benchmark(
     else:
         sets = [(str(name), images) for name, images in concepts.items()]
     chosen = [name for name, _ in sets]
-    sets += [] if negatives is None else [(_NEGATIVES, negatives)]
+    sets += [] if negatives is None else [(NEGATIVES, negatives)]
     if len(bank := dict(sets)) < len(sets):
         raise UserError(f"Each concept needs its own name. Got {', '.join(n for n, _ in sets)}.")
 
@@ -73,6 +73,8 @@ def benchmark(
 
         def load(self, root: Path) -> Splits:
             splits = splits_of(train, test, bank, chosen)
+            if not PROTOCOLS[protocol].trains:
+                return _named(splits, class_names(train))
             return _for_head(splits, model, PROTOCOLS[protocol].trains_control)
 
     options, classes = dict(settings or {}), []
@@ -111,6 +113,15 @@ def benchmark(
     if errors:
         raise errors[0]
     return pd.DataFrame([row for board in grouping.group(records) for row in flat.rows(board)])
+
+
+def _named(splits: Splits, names: Mapping[object, str]) -> Splits:
+    """An ImageFolder's label 0 means its first folder, and not the first output of a kept head."""
+    numbered = list(splits.classes) == [str(number) for number in range(len(splits.classes))]
+    highest = int(max(splits.main_train.labels.max(), splits.main_test.labels.max()))
+    if numbered and highest < len(names) and list(names) == list(range(len(names))):
+        return replace(splits, classes=list(names.values()))
+    return splits
 
 
 def _for_head(splits: Splits, model: nn.Module, trains: bool) -> Splits:

@@ -7,7 +7,9 @@ import pytest
 import torch
 from PIL import Image
 from safetensors.torch import save_file
+from torch.utils.data import TensorDataset
 
+import cwbench
 from cwbench.api import UserError
 from cwbench.backbones import load_backbone, weights
 from cwbench.backbones.labels import outputs_of
@@ -17,6 +19,7 @@ from cwbench.runner.fitting import Fitter
 from cwbench.runner.planning import plan
 from cwbench.runner.request import Request
 from cwbench_baselines.aux_loss import AuxLoss
+from cwbench_baselines.lda import Lda
 
 ZEBRA = 340
 
@@ -128,3 +131,23 @@ def test_under_paper_the_users_own_negatives_stand_in_for_main_images(zebras):
         for group, row in zip(examples.groups, examples.rows, strict=True)
     }
     assert {folders.get(group) for group in train.groups[~train.y[:, 0]].tolist()} == {"random_0"}
+
+
+@pytest.mark.parametrize("protocol", ["frozen", "paper"])
+def test_from_python_a_datasets_names_and_negatives_count(zebras, tmp_path, protocol):
+    seen = []
+
+    class Spy(Lda):
+        name = "spy"
+
+        def fit(self, train):
+            seen.append(len(train.y))
+            return super().fit(train)
+
+    data = TensorDataset(torch.randn(8, 3, 32, 32), torch.zeros(8, dtype=int))
+    data.classes = ["zebra"]
+    concept, negatives = torch.randn(2, 20, 3, 32, 32)
+    options = {"negatives": negatives, "methods": [Spy], "results": tmp_path, "protocol": protocol}
+    table = cwbench.benchmark(zebras[0], "block3", {"a": concept}, data, data, **options)
+    # 70% of both sets, and no main image. Only `frozen` reads label 0 as a name.
+    assert seen == [28] and table["top1"][0] == (protocol == "frozen")
