@@ -23,7 +23,10 @@ _SENTENCES = {
     ),
     verdicts.NO_EVIDENCE: "{concept} can be read, but there is no evidence that {class} uses it.",
     verdicts.UNREADABLE: "{concept} cannot be read here, so nothing follows for {class}.",
-    verdicts.TIED: "{concept} hardly varies within a class, so it cannot be told from the class.",
+    verdicts.TIED: (
+        "{concept} hardly varies within a class, so it cannot be told from the class. "
+        "--method leace takes the two together."
+    ),
 }
 _LEGEND = (
     "TCAV: the share of the class's images whose logit rises towards the concept. p: against "

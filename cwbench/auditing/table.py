@@ -139,7 +139,7 @@ def _rows(
                 "layer": site.networks.cut.layer,
                 "class": name,
                 "concept": concept,
-                "tcav_score": float(tests[j][0][place]),
+                "tcav_score": float(tests[j][0][place]) if contrasts[j].comparable else np.nan,
                 "p_value": float(tests[j][1][place]),
                 "effect": effects[j],
                 "effect_low": effects[j] - halves[j],

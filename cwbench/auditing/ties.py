@@ -36,6 +36,6 @@ def tie_warnings(
             cure = "Give the examples their classes" if predicted else "Use class-adjusted"
             yield f"{facts} {study.method.name} may remove the class too. {cure}, or vary them."
         elif comparable < FEWEST_COMPARABLE:
-            yield f"{facts} Only {comparable} images break the tie, too few to tell the two apart."
+            yield f"{facts} Too few images ({comparable}) break the tie to tell the two apart."
         else:
             yield f"{facts} Holding the class fixed rests on the {comparable} that break the tie."

@@ -4,7 +4,7 @@ import json
 import re
 import sys
 from collections.abc import Callable
-from contextlib import redirect_stdout
+from contextlib import redirect_stdout, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -106,7 +106,11 @@ class Repository:
         if processor.get("do_normalize") is False:
             found = {"mean": (0, 0, 0), "std": (1, 1, 1)}
         labels = numbered_labels(config.get("id2label", {}))
-        return found | {"crop_pct": processor.get("crop_pct"), "labels": labels}
+        crop = processor.get("crop_pct")
+        with suppress(KeyError, TypeError):  # Resized, and then cropped, as for DINOv2.
+            if processor["do_center_crop"]:
+                crop = crop or processor["crop_size"]["height"] / processor["size"]["shortest_edge"]
+        return found | {"crop_pct": crop, "labels": labels}
 
 
 def numbered_labels(id2label: dict[Any, str]) -> list[str] | None:

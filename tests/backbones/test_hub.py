@@ -32,7 +32,9 @@ def vit(transformers, tmp_path):
     config = transformers.ViTConfig(**TINY, id2label={0: "cat", 1: "dog, hound", 2: "eel"})
     net = transformers.ViTForImageClassification(config).eval()
     net.save_pretrained(tmp_path / "vit")
-    (tmp_path / "vit/preprocessor_config.json").write_text('{"image_mean": [0.5, 0.5, 0.5]}')
+    processor = {"image_mean": [0.5] * 3, "do_center_crop": True, "size": {"shortest_edge": 40}}
+    processor["crop_size"] = {"height": 32, "width": 32}
+    (tmp_path / "vit/preprocessor_config.json").write_text(json.dumps(processor))
     return net, str(tmp_path / "vit")
 
 
@@ -41,7 +43,7 @@ def test_a_classifier_keeps_its_function_labels_and_normalisation(vit):
     backbone = load_backbone(folder, None, 2, keep_head=True)
     assert torch.equal(backbone.net(X), net(X).logits)
     assert outputs_of(["Hound"], backbone)[0] == [1]
-    assert (backbone.mean, backbone.input_size, backbone.name) == ((0.5,) * 3, 32, "vit")
+    assert (backbone.mean, backbone.input_size, backbone.crop_ratio) == ((0.5,) * 3, 32, 0.8)
     front, _ = split(backbone.net, resolve_layer(backbone, "3")[0], X)
     assert front(X).shape == (2, 17, 16)
 
