@@ -88,7 +88,8 @@ def _output(
         for output in outputs
     }
     if not found:
-        raise unknown("class", name, meanings, f"Those are outputs of {backbone.name}. {cure}")
+        hint = f"Those are outputs of {backbone.name}. {cure} For new classes, give a --backbone"
+        raise unknown("class", name, meanings, f"{hint} that knows them, or run --protocol fair.")
     listed = [f"{output} ({labels[output]})" for output in sorted(found)]
     shown = "; ".join(listed[:_MOST_LISTED]) + ("; …" if listed[_MOST_LISTED:] else "")
     raise UserError(f"To {backbone.name}, the class {name!r} could be: {shown}. {cure}")

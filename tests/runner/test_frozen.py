@@ -17,6 +17,8 @@ from cwbench.backbones.small_cnn import small_cnn
 from cwbench.runner.execution import execute
 from cwbench.runner.fitting import Fitter
 from cwbench.runner.planning import plan
+from cwbench.runner.recorded import Given
+from cwbench.runner.reopen import reopen
 from cwbench.runner.request import Request
 from cwbench_baselines.aux_loss import AuxLoss
 from cwbench_baselines.lda import Lda
@@ -52,6 +54,8 @@ def test_one_class_folder_is_scored_on_the_models_own_thousand_outputs(zebras):
     assert set(experiment.selection.test.main.labels.tolist()) == {ZEBRA}
     used = experiment.networks.control(0).model.net.state_dict()
     assert used and all(torch.equal(value, net.state_dict()[key]) for key, value in used.items())
+    again = reopen(outcome.record, request().data, given=Given(weights=request().weights))
+    assert again.experiment.splits.classes == experiment.splits.classes
 
 
 def test_a_protocol_that_replaces_the_head_says_so(zebras, capsys):
