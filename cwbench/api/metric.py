@@ -1,7 +1,7 @@
 """The contract of a metric."""
 
 from abc import abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, Protocol
 
@@ -14,7 +14,7 @@ from cwbench.api.readout import Readout
 from cwbench.api.task import Boxes
 
 
-class PlantedEvidence(Protocol):
+class PlantedEvidence(Hashable, Protocol):
     """One fitted method, and n test photographs that come clean and with each concept alone.
 
     A `concept` argument names the one concept in the images. None gives the clean ones.

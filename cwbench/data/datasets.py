@@ -10,6 +10,7 @@ from torch import Tensor
 from torchvision.transforms.v2 import functional as transforms
 
 from cwbench.api import ClassSplit, ConceptSplit, Images, Splits
+from cwbench.data.class_names import class_names
 from cwbench.data.reading import Row, read
 from cwbench.support.errors import UserError
 from cwbench.support.files import digest
@@ -49,7 +50,9 @@ def splits_of(train: Any, test: Any, concepts: Mapping[str, Any], chosen: Sequen
     )
     shape = _shape([*train_rows, *test_rows])
     notes += [note for name, found in sets.items() for note in _resized(name, found.rows, shape)]
-    classes, order = _classes(train_rows, test_rows, _declared(train), _declared(test))
+    classes, order = _classes(
+        train_rows, test_rows, list(class_names(train).values()), list(class_names(test).values())
+    )
     concept_train, concept_test = _concept_splits([found.rows for found in sets.values()], shape)
     main_train, main_test = (_class_split(rows, classes, shape) for rows in (train_rows, test_rows))
     return Splits(
@@ -81,15 +84,6 @@ def _resized(name: str, rows: Sequence[Row], shape: tuple[int, ...]) -> Iterator
         raise UserError(f"{name!r} has images of shape {other}, but 'train' has {shape}.")
     if count := sum(row.shape != shape for row in rows):
         yield f"{count:,} images of {name!r} are resized to {shape[1]}×{shape[2]}, as in 'train'."
-
-
-def _declared(data: Any) -> list[str]:
-    """The class names in the order that a dataset gives for them, as torchvision's do."""
-    if isinstance(indices := getattr(data, "class_to_idx", None), Mapping):
-        return sorted(indices, key=indices.__getitem__)
-    if isinstance(names := getattr(data, "classes", None), list | tuple | np.ndarray):
-        return [str(name) for name in names]
-    return _declared(data.dataset) if hasattr(data, "dataset") else []
 
 
 def _classes(

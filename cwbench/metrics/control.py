@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 
@@ -15,7 +15,7 @@ _LEARNT = 0.05
 
 
 class _ControlMetric(Metric):
-    scope = "readout"
+    scope: ClassVar[Literal["readout", "model"]] = "readout"
     default = True
 
     def measure(self, run: Evidence) -> Measurement | None:

@@ -34,12 +34,13 @@ def gather_evidence(fitted: Fitted) -> Evidence:
         arrays["example_classes"] = classes.numpy()
         if (places := test.places_in(main))[classes.numpy() >= 0].min() >= 0:
             arrays["example_logits"] = arrays["logits"][places]
+    no_classes: dict[str, Any] = {"example_classes": None}
     return Evidence(
         concepts=experiment.selection.concepts,
         classes=experiment.splits.classes,
         own_space=fitted.own_space(),
         lab=fitted,
-        **{"example_classes": None} | {name: _read_only(array) for name, array in arrays.items()},
+        **no_classes | {name: _read_only(array) for name, array in arrays.items()},
     )
 
 
