@@ -1,4 +1,4 @@
-"""Cutting a network in two before a site, so that the frozen front need run only once."""
+"""Cutting a network in two before a site, so that the frozen prefix need run only once."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
@@ -15,9 +15,9 @@ from cwbench.nn.capture import evaluating
 def split(
     net: nn.Module, path: str, example: Tensor, *, or_inside: bool = True
 ) -> tuple[nn.Module, nn.Module]:
-    """`(front, back)` with `back(front(x)) == net(x)`, checked on the images `example`.
+    """`(prefix, suffix)` with `suffix(prefix(x)) == net(x)`, checked on the images `example`.
 
-    The cut is the last point that only one tensor crosses and that leaves `back` a convolution or
+    The cut is the last point that only one tensor crosses and that leaves `suffix` a convolution or
     linear layer before the site, `or_inside` it. Both halves hold `net`'s own modules under the
     same paths, in containers of their own. Without a cut, the answer is `(nn.Identity(), net)`.
     """
@@ -39,10 +39,10 @@ def _splits(
     graph, parts = _trace(net, path)
     nodes = list(graph.nodes)
     for cut, crossing in _cuts(nodes, parts, path, or_inside):
-        front = fx.GraphModule(parts, _front(nodes[:cut], crossing), "Front")
-        back = fx.GraphModule(parts, _back(nodes[cut:], crossing), "Back")
-        if _independent(front, back) and _faithful(net, front, back, path, example):
-            yield front, back
+        prefix = fx.GraphModule(parts, _prefix(nodes[:cut], crossing), "Prefix")
+        suffix = fx.GraphModule(parts, _suffix(nodes[cut:], crossing), "Suffix")
+        if _independent(prefix, suffix) and _faithful(net, prefix, suffix, path, example):
+            yield prefix, suffix
 
 
 class _Caller(nn.Module):
@@ -107,7 +107,7 @@ def _drop_unused(graph: fx.Graph) -> None:
 def _cuts(
     nodes: list[fx.Node], parts: dict[str, object], path: str, or_inside: bool
 ) -> Iterator[tuple[int, fx.Node]]:
-    """Each index at which `back` could start, last first, with the one value that crosses it."""
+    """Each index at which `suffix` could start, last first, with the one value that crosses it."""
     last_weights = 0
     for index, node in enumerate(nodes):
         module = parts[str(node.target)] if node.op == "call_module" else None
@@ -127,7 +127,7 @@ def _cuts(
             yield cut, live[0]
 
 
-def _front(nodes: list[fx.Node], crossing: fx.Node) -> fx.Graph:
+def _prefix(nodes: list[fx.Node], crossing: fx.Node) -> fx.Graph:
     graph = fx.Graph()
     copies: dict[fx.Node, fx.Node] = {}
     for node in nodes:
@@ -136,7 +136,7 @@ def _front(nodes: list[fx.Node], crossing: fx.Node) -> fx.Graph:
     return graph
 
 
-def _back(nodes: list[fx.Node], crossing: fx.Node) -> fx.Graph:
+def _suffix(nodes: list[fx.Node], crossing: fx.Node) -> fx.Graph:
     graph = fx.Graph()
     # The input is a cached tensor, which an in-place layer must not reach.
     copies = {crossing: graph.call_method("clone", (graph.placeholder("x"),))}
@@ -145,22 +145,24 @@ def _back(nodes: list[fx.Node], crossing: fx.Node) -> fx.Graph:
     return graph
 
 
-def _independent(front: nn.Module, back: nn.Module) -> bool:
-    """Training `back` must not change `front` through tied weights or statistics."""
-    return {*front.parameters(), *front.buffers()}.isdisjoint({*back.parameters(), *back.buffers()})
+def _independent(prefix: nn.Module, suffix: nn.Module) -> bool:
+    """Training `suffix` must not change `prefix` through tied weights or statistics."""
+    return {*prefix.parameters(), *prefix.buffers()}.isdisjoint(
+        {*suffix.parameters(), *suffix.buffers()}
+    )
 
 
-def _faithful(net: nn.Module, front: nn.Module, back: nn.Module, path: str, x: Tensor) -> bool:
-    """Whether `front` gives a row for each image, and `back` then computes what `net` does."""
-    middle = front(x.clone())
+def _faithful(net: nn.Module, prefix: nn.Module, suffix: nn.Module, path: str, x: Tensor) -> bool:
+    """Whether `prefix` gives a row for each image, and `suffix` then computes what `net` does."""
+    middle = prefix(x.clone())
     if not isinstance(middle, Tensor) or middle.shape[:1] != x.shape[:1]:
         return False
-    if len(x) > 1 and len(front(x[:1].clone())) != 1:
+    if len(x) > 1 and len(prefix(x[:1].clone())) != 1:
         return False
     seen: list[Tensor] = []
     with ExitStack() as hooks:
         # The logits alone prove nothing while the head is zero, so watch what leads to them too.
-        for module in back.modules():
+        for module in suffix.modules():
             if isinstance(module, nn.Linear):
                 hook = module.register_forward_pre_hook(lambda _, args: seen.extend(args))
                 hooks.enter_context(hook)
@@ -168,7 +170,7 @@ def _faithful(net: nn.Module, front: nn.Module, back: nn.Module, path: str, x: T
         hooks.enter_context(site.register_forward_hook(lambda _, __, out: seen.append(out.clone())))
         seen.append(net(x.clone()))
         half = len(seen)
-        seen.append(back(middle))
+        seen.append(suffix(middle))
     return len(seen) == 2 * half and all(
         a.shape == b.shape and torch.allclose(a, b, rtol=1e-4, atol=1e-5)
         for a, b in zip(seen[:half], seen[half:], strict=True)

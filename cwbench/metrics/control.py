@@ -76,7 +76,7 @@ class Cause(_ControlMetric):
             ),
             "pull": pulls,
             "warnings": [
-                f"The network hardly uses the shortcut {name!r}: it draws {pull:.0%} of other "
+                f"The network hardly uses the shortcut {name!r}: it draws {pull:.1%} of other "
                 "classes' photographs to its own. The control metrics then say little."
                 for name, pull in pulls.items()
                 if pull < _LEARNT

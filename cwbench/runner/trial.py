@@ -15,6 +15,7 @@ import torch
 
 from cwbench.api import IntrinsicMethod
 from cwbench.plugins.containment import contained
+from cwbench.plugins.registry import METHODS
 from cwbench.records import ProtocolName
 from cwbench.runner import contract
 from cwbench.runner.fitted import Fitted
@@ -31,12 +32,15 @@ _TINY = {"task.images": 240, "task.pretraining": 10, "train.steps": 10, "train.b
 def trial(method: str, settings: Mapping[str, str]) -> Iterator[str]:
     """Yield each check that passes; raise `UserError` at the first that does not."""
 
+    pairs = "pairs" in METHODS.load(method).requires
+
     def fit(protocol: ProtocolName = "fair") -> Fitted:
         request = Request(
-            task="shapes",
+            task="planted" if pairs else "shapes",
+            backbone="small-cnn",
             methods=[method],
             protocol=protocol,
-            settings={**_TINY, **settings},
+            settings={**_TINY, **({"task.base": "shapes"} if pairs else {}), **settings},
             device="cpu",
             results=Path(tempfile.gettempdir()),
         )

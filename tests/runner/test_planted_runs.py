@@ -8,6 +8,7 @@ from PIL import Image
 import cwbench
 from cwbench.runner.execution import execute
 from cwbench.runner.planning import plan
+from cwbench.runner.trial import trial
 from cwbench.support.errors import UserError
 
 CONTROL = {"cause", "spill", "repair", "collateral", "effect_agreement"}
@@ -43,6 +44,10 @@ def test_every_run_has_the_control_metrics_with_intervals(name, facts, run, requ
         with torch.no_grad():
             hits = cwbench.load(path)(images).argmax(1) == splits.main_test.labels
         assert hits.float().mean() == pytest.approx(record.metrics["top1"].value)
+
+
+def test_a_method_that_needs_pairs_can_be_checked():
+    assert "moves each concept's own score when it edits" in list(trial("das", {}))
 
 
 def test_a_folder_with_classes_and_no_concepts_is_a_base(request_for, tmp_path):
