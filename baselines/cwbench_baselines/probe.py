@@ -41,6 +41,20 @@ class PooledLinear(nn.Module):
         return torch.cat([POOLS[name](maps) for name in self.pools], 1) @ self.weight
 
 
+class PooledReadout(Readout):
+    """The default's cell scores, in two products."""
+
+    def cell_scores(self, maps: Tensor) -> Tensor:
+        assert isinstance(self.scorer, PooledLinear)
+        # Every pooling of one cell is that cell, or its positive part, or zero.
+        weights = dict(zip(self.scorer.pools, self.scorer.weight.split(maps.shape[1]), strict=True))
+        cells = maps.movedim(1, -1)
+        scores = cells @ weights[self.scorer.pools[0]]
+        if "relu-mean" in weights:
+            scores = scores + cells.relu() @ weights["relu-mean"]
+        return scores.movedim(-1, 1)[:, :, None]
+
+
 class Probe(Method):
     """Logistic regression on pooled maps, tuned by cross-validation over photographs."""
 
@@ -71,7 +85,7 @@ class Probe(Method):
         weight, _ = Logistic(x).fit(
             y, balanced(y, used), penalty.expand(y.shape[1]), coupling=self._coupling(train)
         )
-        return Readout(PooledLinear(pools, weight / scale[:, None]))
+        return PooledReadout(PooledLinear(pools, weight / scale[:, None]))
 
     def _coupling(self, train: Features) -> Callable[[Tensor], Tensor] | None:
         """A further loss on the covariance of the concepts' scores."""

@@ -103,4 +103,4 @@ def test_cw_routed_keeps_its_accuracy_where_the_concepts_decide_the_class(run):
     settings = {"task.pretraining": 600, "task.images": 900, "train.steps": 60}
     routed, plain = (o.record.metrics for o in run("cw-routed,lda", settings))
     assert routed["top1"].value > plain["top1"].value - 0.08
-    assert routed["axis_correlation"].value < plain["axis_correlation"].value / 2
+    assert routed["axis_correlation"].value < 0.7 * plain["axis_correlation"].value

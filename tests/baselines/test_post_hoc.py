@@ -8,11 +8,13 @@ from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
 
+from cwbench.api import Readout
 from cwbench.nn import correlation_penalty
 from cwbench.plugins.registry import METHODS
 from cwbench_baselines._linear import FOLDS, Logistic, balanced, folds
 from cwbench_baselines.ibd import decompose
 from cwbench_baselines.lda import discriminants
+from cwbench_baselines.probe import _CHOICES, PooledLinear, PooledReadout
 
 LEARNERS = [
     "best-filter",
@@ -64,6 +66,15 @@ def test_probe_finds_a_concept_that_the_mean_cannot_see(planted):
     for x, labels in ((train.x, train.y), (maps, y)):
         x[:, :3] *= 1 + 2 * labels[..., None, None]
     assert roc_auc_score(y, METHODS.load("probe")().fit(train).scorer(maps)) > 0.95
+
+
+@pytest.mark.parametrize("pools", _CHOICES, ids="+".join)
+def test_the_probes_cell_scores_are_the_default_ones(pools):
+    scorer, maps = PooledLinear(pools, torch.randn(4 * len(pools), 2)), torch.randn(3, 4, 2, 5)
+    ours, default = (
+        kind(scorer, view="cells").cell_scores(maps) for kind in (PooledReadout, Readout)
+    )
+    assert torch.allclose(ours, default, atol=1e-5)
 
 
 def test_the_decorrelated_probe_is_the_probe_less_the_correlation_that_the_labels_lack(planted):

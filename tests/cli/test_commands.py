@@ -39,7 +39,7 @@ def test_json_prints_only_records_and_a_second_run_says_it_reuses(cli, tmp_path)
         ("--method cw --task places-coco --data nowhere", "nowhere"),
         ("--method cw --device cuda:99", "no device cuda:99"),
         ("--method cw --device tpu", "Unknown device"),
-        ("--method cw --protocol fare", "'fair' or 'paper'"),
+        ("--method cw --protocol fare", "'fair', 'paper' or 'frozen'"),
         ("--method cw --seed -1", "seed"),
         ("--method cw --set activaton=max", "Did you mean activation"),
         ("--method cw --set activation=min", "'max'"),

@@ -84,7 +84,7 @@ def test_other_spellings_mean_the_same(requests):
         (HEAD + GRID + "seeds = [0, -1]", "grid 1 seeds 2: .*found -1"),
         (HEAD + GRID + "layers = []", "grid 1 layers: .*at least 1"),
         (HEAD + GRID + "set = {a = []}", "grid 1 set a: .*at least 1"),
-        (HEAD + GRID + 'protocols = ["fare"]', "'fair' or 'paper'; found 'fare'"),
+        (HEAD + GRID + 'protocols = ["fare"]', "'fair', 'paper' or 'frozen'; found 'fare'"),
         (HEAD + "[[grid]]\nseeds = 1", "Grid 1 has no `methods`"),
         ("version = 1\n" + GRID, "Grid 1 has no `task`"),
         (HEAD + GRID + "".join(f"set.k{i} = [0, 1]\n" for i in range(40)), "limit is 10,000"),

@@ -1,5 +1,6 @@
 import copy
 import os
+import shutil
 import subprocess
 import sys
 
@@ -107,8 +108,13 @@ def test_a_fitted_head_agrees_with_scikit_learn(classes, objective):
     assert ours[:, classes:].max() < 1e-4
 
 
-def test_torchrun_trains_one_network_on_two_processes(tiny, run, tmp_path):
-    alone = run("cw")[0].record
+def test_torchrun_trains_one_network_on_two_processes(tiny, run, tmp_path, monkeypatch):
+    # Both start from one pretrained network, and neither is served the other's training.
+    monkeypatch.setenv("CWBENCH_CACHE", str(tmp_path / "one"))
+    run("random")
+    shutil.copytree(tmp_path / "one", tmp_path / "two")
+    alone = run("cw", seed=77)[0].record
+    monkeypatch.setenv("CWBENCH_CACHE", str(tmp_path / "two"))
     command = [sys.executable, "-m", "torch.distributed.run", "--rdzv-backend=c10d"]
     command += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     command += ["--nproc-per-node=2", "-m", "cwbench", "run", "--method=cw", "--task=shapes"]
