@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -72,7 +73,7 @@ class Logistic:
         signs = 1 - 2 * y.float()
         signed_weights = signs * weights
 
-        def loss() -> Tensor:
+        def loss(coupling: Callable[[Tensor], Tensor] | None) -> Tensor:
             w = scale * u
             margins = signs * torch.addmm(3 * bias, self.x, w)
             slopes = signed_weights * margins.sigmoid()
@@ -85,10 +86,12 @@ class Logistic:
                 u.grad, fit = u.grad + scale * slope, fit + value
             return fit + (penalties * w.square()).sum() / 2
 
-        search = torch.optim.LBFGS(
-            [u, bias], max_iter=iterations, history_size=10, line_search_fn="strong_wolfe"
-        )
-        search.step(loss)
+        # A correlation is singular at w = 0, so the coupled search starts where the free one ends.
+        for extra in [None, coupling] if coupling else [None]:
+            search = torch.optim.LBFGS(
+                [u, bias], max_iter=iterations, history_size=10, line_search_fn="strong_wolfe"
+            )
+            search.step(partial(loss, extra))
         coefficients = self.basis @ (scale * u)
         return coefficients, 3 * bias - self.mean @ coefficients
 

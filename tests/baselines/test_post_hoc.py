@@ -77,6 +77,14 @@ def test_the_probes_cell_scores_are_the_default_ones(pools):
     assert torch.allclose(ours, default, atol=1e-5)
 
 
+def test_a_heavy_penalty_does_not_leave_the_decorrelated_probe_at_zero(planted):
+    train, *_ = planted("cells", shift=0.3)
+    # Every concept's first step from zero is along this shared channel.
+    train.x[:, 3:] += train.y.any(1)[:, None, None, None] + torch.randn(400, 1, 1, 1)
+    scores = METHODS.load("decorrelated-probe")(decorrelation=20).fit(train).scorer(train.x)
+    assert roc_auc_score(train.y, scores) > 0.65
+
+
 def test_the_decorrelated_probe_is_the_probe_less_the_correlation_that_the_labels_lack(planted):
     train, *_ = planted("cells", shift=0.5, n=800)
     train.x[:, :3] += torch.randn(800, 1, 1, 1)  # Noise that all three concepts' channels share.
