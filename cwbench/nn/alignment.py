@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from cwbench.nn.activations import Activation, activation
-from cwbench.nn.products import full_precision, precise
+from cwbench.nn.precision import full_precision, precise
 
 ARMIJO, WOLFE = 1e-4, 0.9
 

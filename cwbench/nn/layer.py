@@ -14,7 +14,8 @@ from cwbench.nn.layout import as_maps, from_maps
 from cwbench.nn.moments import check_batches, population_moments
 from cwbench.nn.names import NamedAxes
 from cwbench.nn.paths import module_at, put_at
-from cwbench.nn.products import full_precision, precise, transform
+from cwbench.nn.precision import full_precision, precise
+from cwbench.nn.products import transform
 from cwbench.nn.whitening import WhiteningFunction, whitening_matrix
 
 

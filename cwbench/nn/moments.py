@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from cwbench.nn.distributed import sum_over_ranks
-from cwbench.nn.products import arrange, full_precision, scatter
+from cwbench.nn.precision import full_precision
+from cwbench.nn.products import arrange, scatter
 
 
 def batch_moments(maps: Tensor) -> tuple[Tensor, Tensor, Tensor]:

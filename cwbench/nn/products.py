@@ -1,32 +1,26 @@
 """Products between d×d matrices and maps (n, d, h, w), in the layout that the maps already have.
 
-They are matrix products and not 1×1 convolutions, which cuDNN rounds to TF32 by default.
+`python -m benchmarks products` times the two kernels that `_by_convolution` chooses between.
 """
 
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.grad import conv2d_weight
+
+from cwbench.nn.precision import full_precision as full_precision
+from cwbench.nn.precision import precise as precise
 
 CACHED_VALUES = 2**19  # about as many floats as stay in a core's cache
 FEWEST_CELLS = 48  # that make an image worth a product of its own on a CPU
+FEWEST_CHANNELS = 128  # that repay a convolution for its changes of layout
 
 
 def on_cpu(tensor: Tensor) -> bool:
     """The one switch between the ways that suit a CPU and those that suit an accelerator."""
     return tensor.device.type == "cpu"
-
-
-def precise(tensor: Tensor) -> Tensor:
-    """The tensor in float32, or as it is if float64."""
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
-
-
-def full_precision(tensor: Tensor) -> AbstractContextManager[object]:
-    """A context in which autocast leaves products on this tensor's device alone."""
-    return nullcontext() if tensor.is_meta else torch.autocast(tensor.device.type, enabled=False)
 
 
 def transform(maps: Tensor, matrix: Tensor, bias: Tensor) -> Tensor:
@@ -46,6 +40,12 @@ def arrange(maps: Tensor) -> Tensor:
 
 def outer_sum(left: Tensor, right: Tensor) -> Tensor:
     """The sum over all cells of left rightᵀ, (d, d), for arranged maps."""
+    if _by_convolution(left):
+        shape = (left.shape[1], right.shape[1], 1, 1)
+        total = left.new_zeros(shape[:2])
+        for some_left, some_right in zip(_cached_parts(left), _cached_parts(right), strict=True):
+            total += conv2d_weight(some_right, shape, some_left).flatten(1)
+        return total
     left, right = _matrices(left), _matrices(right).mT
     if on_cpu(left):
         # One image after another, without a d×d result for each.
@@ -55,12 +55,8 @@ def outer_sum(left: Tensor, right: Tensor) -> Tensor:
 
 def scatter(maps: Tensor, mean: Tensor) -> Tensor:
     """The sum over all cells of (cell − mean)(cell − mean)ᵀ, (d, d), for arranged maps."""
-    parts: Sequence[Tensor] = [maps]
-    if on_cpu(maps) and not torch.compiler.is_compiling():
-        # A centred copy of the whole batch would cost more in page faults than the product does.
-        parts = maps.split(max(1, CACHED_VALUES // maps.shape[1:].numel()))
     total = mean.new_zeros(len(mean), len(mean))
-    for part in parts:
+    for part in _cached_parts(maps):
         # Centring first: E[xxᵀ] − μμᵀ loses every digit when the mean is large.
         centred = part - mean[:, None, None]
         total += outer_sum(centred, centred)
@@ -69,11 +65,42 @@ def scatter(maps: Tensor, mean: Tensor) -> Tensor:
 
 def combine(bias: Tensor, *terms: tuple[Tensor, Tensor]) -> Tensor:
     """bias + Σ matrix @ cell over (matrix, arranged maps) terms, written into one new tensor."""
-    result = torch.empty_like(terms[0][1]).copy_(bias[:, None, None])
-    target = _matrices(result)
+    result = torch.empty_like(terms[0][1])
+    if _by_convolution(result):
+        filters = [matrix.contiguous()[:, :, None, None] for matrix, _ in terms]
+        parts = (_cached_parts(maps) for _, maps in terms)
+        for target, first, *others in zip(_cached_parts(result), *parts, strict=True):
+            target.copy_(F.conv2d(first, filters[0], bias))
+            for other, weight in zip(others, filters[1:], strict=True):
+                target += F.conv2d(other, weight)
+        return result
+    target = _matrices(result.copy_(bias[:, None, None]))
     for matrix, maps in terms:
         target.baddbmm_(matrix.expand(len(target), -1, -1), _matrices(maps))
     return result
+
+
+def _by_convolution(maps: Tensor) -> bool:
+    """Whether oneDNN's 1×1 convolution beats `mm`. On a GPU, cuDNN would round it to TF32.
+
+    A fixed rule, since a choice by timing would give a seed different results on one machine.
+    """
+    return (
+        not torch.compiler.is_compiling()
+        and on_cpu(maps)
+        and maps.dtype == torch.float32
+        and maps.shape[1] >= FEWEST_CHANNELS
+        and maps.numel() > 0
+        and torch.backends.mkldnn.is_available()
+        and bool(torch.backends.mkldnn.enabled)
+    )
+
+
+def _cached_parts(maps: Tensor) -> Sequence[Tensor]:
+    """On a CPU, a copy of the whole batch costs more in page faults than a product with it does."""
+    if not on_cpu(maps) or torch.compiler.is_compiling():
+        return [maps]
+    return maps.split(max(1, CACHED_VALUES // maps.shape[1:].numel()))
 
 
 def _image_by_image(maps: Tensor) -> bool:

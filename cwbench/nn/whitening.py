@@ -9,7 +9,8 @@ from torch.autograd.function import once_differentiable
 from cwbench.nn import iternorm
 from cwbench.nn.distributed import sum_over_ranks
 from cwbench.nn.moments import batch_moments
-from cwbench.nn.products import arrange, combine, full_precision, outer_sum
+from cwbench.nn.precision import full_precision
+from cwbench.nn.products import arrange, combine, outer_sum
 
 
 def whitening_matrix(

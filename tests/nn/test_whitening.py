@@ -72,6 +72,16 @@ def test_a_batch_centred_in_several_parts(monkeypatch):
     assert_follows_algorithm_1(correlated(7, 6, 8, 8), 1e-4)
 
 
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("shape", [(21, 128, 8, 7), (21, 130, 3, 3), (300, 128, 1, 1)])
+@pytest.mark.parametrize("cached", [2**15, 2**19])
+def test_wide_maps_by_convolution(monkeypatch, shape, layout, cached):
+    monkeypatch.setattr(products, "CACHED_VALUES", cached)
+    x = correlated(*shape).contiguous(memory_format=layout)
+    assert products._by_convolution(x) == torch.backends.mkldnn.is_available()
+    assert_follows_algorithm_1(x, 1e-4)
+
+
 def test_fewer_cells_than_channels(either_path):
     assert_follows_algorithm_1(correlated(2, 32, 2, 2), 1e-3)
 
