@@ -20,8 +20,9 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--rounds", type=positive, help="instead of each case's own repeats")
     parser.add_argument("--channels-last", action="store_true", help="networks' memory format")
     parser.add_argument("--autocast", action="store_true", help="run the networks in bfloat16")
+    parser.add_argument("--compile", action="store_true", help="`step` under torch.compile")
     parser.add_argument("--cpu-time", action="store_true", help="for one thread on a busy machine")
-    parser.add_argument("--data", help="places-coco's folder for `sharing`, in place of shapes")
+    parser.add_argument("--data", help="places-coco's folder, for `job` and `sharing`")
     settings = vars(parser.parse_args(arguments))
     chosen, options = settings.pop("names") or names, Options(**settings)
     if unknown := [name for name in chosen if name not in names]:

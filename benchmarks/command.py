@@ -6,7 +6,15 @@ import sys
 import time
 from pathlib import Path
 
-from benchmarks.timing import Measurement
+from benchmarks.timing import Measurement, Options
+
+
+def task_flags(options: Options) -> list[str]:
+    """`places-coco` if there is data, and otherwise `shapes`."""
+    task = ["--task=shapes"]
+    if options.data:
+        task = ["--task=places-coco", f"--data={Path(options.data).resolve()}"]
+    return [*task, f"--device={options.device}"]
 
 
 def timed(folder: Path, *arguments: str) -> Measurement:

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from itertools import accumulate
+from math import comb
 from statistics import median
 
 import torch
@@ -20,6 +21,7 @@ class Options:
     rounds: int | None = None
     channels_last: bool = False
     autocast: bool = False
+    compile: bool = False
     cpu_time: bool = False
     data: str | None = None
 
@@ -31,16 +33,28 @@ class Measurement:
     seconds: list[float]
     peak_bytes: int
 
-    def plus(self, occasional: "Measurement", every: int) -> "Measurement":
-        """This work with its share of other work that is done once in `every` times."""
-        share = median(occasional.seconds) / every
+    def plus(self, occasional: "Measurement", share: float) -> "Measurement":
+        """This work with a share of other work that was timed in the same rounds."""
+        rounds = zip(self.seconds, occasional.seconds, strict=True)
         peak = max(self.peak_bytes, occasional.peak_bytes)
-        return Measurement([seconds + share for seconds in self.seconds], peak)
+        return Measurement([seconds + share * more for seconds, more in rounds], peak)
+
+    def over(self, baseline: "Measurement") -> str:
+        """The median of the rounds' ratios, and its 95% interval if there are enough rounds."""
+        if len(self.seconds) != len(baseline.seconds):
+            return f"{median(self.seconds) / median(baseline.seconds):.3f}"
+        ratios = sorted(a / b for a, b in zip(self.seconds, baseline.seconds, strict=True))
+        n = len(ratios)
+        # The sign test: how many ratios may lie beyond each end.
+        beyond = sum(40 * tail <= 2**n for tail in accumulate(comb(n, k) for k in range(n))) - 1
+        if beyond < 0 or self is baseline:
+            return f"{median(ratios):.3f}"
+        return f"{median(ratios):.3f} ({ratios[beyond]:.3f} to {ratios[-1 - beyond]:.3f})"
 
 
 @dataclass(frozen=True)
 class Table:
-    """Rows of measurements, with the ratio of each median to that of every baseline row."""
+    """Rows of measurements, with the ratio of each to every baseline row."""
 
     title: str
     rows: Mapping[str, Measurement]
@@ -60,7 +74,7 @@ class Table:
             name,
             f"{median(seconds) * 1e3:.1f}",
             f"{min(seconds) * 1e3:.1f} to {max(seconds) * 1e3:.1f}",
-            *(f"{median(seconds) / median(self.rows[b].seconds):.3f}" for b in self.baselines),
+            *(self.rows[name].over(self.rows[baseline]) for baseline in self.baselines),
             f"{peak / 1e6:.0f}" if peak else "-",
         ]
 

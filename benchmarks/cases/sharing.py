@@ -5,7 +5,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from benchmarks.command import timed
+from benchmarks.command import task_flags, timed
 from benchmarks.timing import Measurement, Options, Table
 
 POST_HOC = "random,mean-difference,lda,probe,tcav,ibd,best-filter,whiten-rotate"
@@ -19,10 +19,8 @@ class Mine(Method):
 
 
 def tables(options: Options) -> Iterator[Table]:
-    task = ["--task=shapes"]
-    if options.data:
-        task = ["--task=places-coco", f"--data={Path(options.data).resolve()}"]
-    run = ["run", *task, f"--device={options.device}"]
+    task = task_flags(options)
+    run = ["run", *task]
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         together = timed(folder, *run, f"--method={POST_HOC}")

@@ -1,5 +1,6 @@
 """A whole ResNet18 training step at 224 px, with its share of an alignment."""
 
+import time
 from collections.abc import Iterator
 
 import torch
@@ -7,44 +8,95 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from benchmarks.resnet import SITES, images, network, precision
-from benchmarks.timing import Options, Table, Work, measure
+from benchmarks.timing import Measurement, Options, Table, Work, measure
 from cwbench.nn import replace
 
 ALIGN_EVERY = 20
-CONCEPT_COUNTS = (3, 7)
+CONCEPTS = 7
 
 
 def tables(options: Options) -> Iterator[Table]:
     batch = options.batch or (64 if options.device == "cuda" else 32)
-    x = images(batch, options)
-    steps = {"BatchNorm": training_step(network(options), x, options)}
-    alignments = {}
+    x, plain, deepest = images(batch, options), network(options), max(SITES)
+    nets = {"BatchNorm": plain}
     for layer, path in SITES.items():
-        net = network(options)
-        replace(net, path, [])
-        steps[f"CW at {layer}"] = training_step(net, x, options)
-        for count in CONCEPT_COUNTS:
-            alignments[f"CW at {layer}, {count} concepts"] = alignment(path, count, x, options)
+        replace(nets.setdefault(f"CW at {layer}", network(options)), path, [])
+    # A GPU runs ahead of the clocks, and a compiler merges the site with its neighbours.
+    clocked = options.device == "cpu" and not options.compile
+    clocks = {
+        name: {
+            layer: SiteClock(net.get_submodule(path))
+            for layer, path in SITES.items()
+            if clocked and name in ("BatchNorm", f"CW at {layer}")
+        }
+        for name, net in nets.items()
+    }
+    works = {name: training_step(net, x, options) for name, net in nets.items()}
+    rows = measure(works | {"align": alignment(SITES[deepest], x, options)}, options, rounds=16)
+    aligning, aligned = rows.pop("align"), f"CW at {deepest}, {CONCEPTS} concepts"
+    share = CONCEPTS / ALIGN_EVERY
+    title = f"ResNet18 training step, batch {batch}, 224 px"
+    note = f"The row with concepts adds {share} of an alignment on {batch} images of one concept."
+    whole = rows | {aligned: rows[f"CW at {deepest}"].plus(aligning, share)}
+    yield Table(title, whole, ["BatchNorm"], note)
+    if clocked:
+        exact = {"BatchNorm": rows["BatchNorm"]}
+        for layer in SITES:
+            name = f"CW at {layer}"
+            exact[name] = on_one_clock(
+                rows[name], clocks[name][layer], rows["BatchNorm"], clocks["BatchNorm"][layer]
+            )
+        exact[aligned] = exact[f"CW at {deepest}"].plus(aligning, share)
+        yield Table(f"{title}, with the other layers as the clock", exact, ["BatchNorm"], note)
 
-    rows = measure(steps, options, rounds=12)
-    # An alignment weighs a twentieth in the result, so it needs fewer rounds.
-    for name, aligning in measure(alignments, options, rounds=1).items():
-        rows[name] = rows[name.partition(",")[0]].plus(aligning, every=ALIGN_EVERY)
-    yield Table(
-        f"ResNet18 training step, batch {batch}, 224 px",
-        rows,
-        baselines=["BatchNorm"],
-        note=f"Rows with concepts include 1/{ALIGN_EVERY} of an alignment on {batch} images each.",
+
+class SiteClock:
+    """The seconds that each step spends in one module, forward and backward."""
+
+    def __init__(self, site: nn.Module) -> None:
+        self.seconds: list[float] = []
+        site.register_forward_pre_hook(self._start_step)
+        site.register_forward_hook(self._watch_backward)
+
+    def _start_step(self, *_: object) -> None:
+        self.seconds.append(0)
+        self._start()
+
+    def _watch_backward(self, _site: nn.Module, _inputs: object, output: Tensor) -> None:
+        self._stop()
+        assert output.grad_fn is not None
+        output.grad_fn.register_prehook(self._start)
+        output.grad_fn.register_hook(self._stop)
+
+    def _start(self, *_: object) -> None:
+        self.seconds[-1] -= time.perf_counter()
+
+    def _stop(self, *_: object) -> None:
+        self.seconds[-1] += time.perf_counter()
+
+
+def on_one_clock(
+    steps: Measurement, site: SiteClock, baseline: Measurement, baseline_site: SiteClock
+) -> Measurement:
+    """Each step, scaled so that its other layers take as long as the baseline's in that round.
+
+    Those layers do the same work in both networks, so this cancels the machine's changes of speed.
+    """
+    rounds = zip(
+        steps.seconds, site.seconds[1:], baseline.seconds, baseline_site.seconds[1:], strict=True
     )
+    scaled = [step * (base - in_base) / (step - inside) for step, inside, base, in_base in rounds]
+    return Measurement(scaled, steps.peak_bytes)
 
 
 def training_step(net: nn.Module, x: Tensor, options: Options) -> Work:
     optimiser = torch.optim.SGD(net.parameters(), lr=1e-3, momentum=0.9)
     labels = torch.randint(365, (len(x),), device=x.device)
+    forward = torch.compile(net, dynamic=False) if options.compile else net
 
     def step() -> None:
         with precision(options):
-            loss = F.cross_entropy(net(x), labels)
+            loss = F.cross_entropy(forward(x), labels)
         loss.backward()
         optimiser.step()
         optimiser.zero_grad()
@@ -52,13 +104,13 @@ def training_step(net: nn.Module, x: Tensor, options: Options) -> Work:
     return step
 
 
-def alignment(path: str, count: int, x: Tensor, options: Options) -> Work:
+def alignment(path: str, x: Tensor, options: Options) -> Work:
+    """With one concept. k concepts cost at most k times this, as they share one Cayley step."""
     net = network(options)
-    batches = {f"concept {j}": x + j for j in range(count)}
-    layer = replace(net, path, list(batches))
+    layer = replace(net, path, ["concept"])
 
     def align() -> None:
         with precision(options):
-            layer.align(net, batches)
+            layer.align(net, {"concept": x})
 
     return align

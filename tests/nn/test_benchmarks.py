@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from scipy.stats import quantile_test
 from torch.testing import assert_close
 
 from cwbench.nn import ConceptWhitening
@@ -41,6 +42,23 @@ def test_runs_are_interleaved_and_memory_is_the_peak(benchmarks):
 def test_table_shows_medians_ratios_and_amortised_work(benchmarks):
     timing = benchmarks("timing")
     base = timing.Measurement([1, 2, 9], 3_000_000)
-    rows = {"base": base, "more": base.plus(timing.Measurement([10], 0), every=20)}
+    rows = {"base": base, "more": base.plus(timing.Measurement([10, 10, 10], 0), share=1 / 20)}
     table = str(timing.Table("Title", rows, ["base"]))
     assert "| more | 2500.0 | 1500.0 to 9500.0 | 1.250 | 3 |" in table
+
+
+@pytest.mark.parametrize("rounds", [6, 11, 16, 40])
+def test_a_ratio_has_the_interval_of_the_sign_test(benchmarks, rounds):
+    timing = benchmarks("timing")
+    base, ratios = (1 + torch.rand(2, rounds).double()).numpy()
+    text = timing.Measurement(list(base * ratios), 0).over(timing.Measurement(list(base), 0))
+    low, high = quantile_test(ratios).confidence_interval(0.95)
+    assert text.endswith(f"({low:.3f} to {high:.3f})")
+
+
+def test_the_other_layers_as_a_clock_cancel_a_slow_spell(benchmarks):
+    step, timing = benchmarks("cases.step"), benchmarks("timing")
+    site, baseline_site = (step.SiteClock(torch.nn.Identity()) for _ in range(2))
+    site.seconds, baseline_site.seconds = [99, 2, 6], [99, 1, 1]
+    steps, baseline = timing.Measurement([12, 36], 0), timing.Measurement([11, 11], 0)
+    assert step.on_one_clock(steps, site, baseline, baseline_site).seconds == [12, 12]
