@@ -21,6 +21,7 @@ from cwbench.cli.run import run
 from cwbench.cli.suite import suite
 from cwbench.cli.sweep import sweep
 from cwbench.cli.verify import verify
+from cwbench.support.allocator import reuse_large_blocks
 from cwbench.support.console import say
 from cwbench.support.errors import UserError
 from cwbench.support.exits import exits_as_errors, private_stdout
@@ -59,6 +60,7 @@ def main() -> None:
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     with suppress(OSError, RuntimeError):  # There is no real stderr.
         faulthandler.enable(all_threads=False)  # A crash in C then names the plugin's line.
+    reuse_large_blocks()
     try:
         with private_stdout():
             app()

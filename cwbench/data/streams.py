@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import BinaryIO, Protocol
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from cwbench.api import Images
+from cwbench.api import ImageFiles, Images
 from cwbench.support import cache
 from cwbench.support.console import track
 from cwbench.support.errors import UserError
@@ -34,8 +35,18 @@ class Decoded:
     def __getitem__(self, rows: np.ndarray) -> Tensor:
         starts = np.cumsum([0, *map(len, self.parts)])
         owners = np.searchsorted(starts, rows, side="right") - 1
-        located = zip(owners, rows - starts[owners], strict=True)
-        return torch.stack([self.parts[part].read(int(row), self.size) for part, row in located])
+        located = np.stack([owners, rows - starts[owners]], axis=1)
+        # Users' own collections need not be safe to read from several threads.
+        files = all(type(part) is ImageFiles for part in self.parts)
+        threads = min(torch.get_num_threads(), len(rows)) if files else 1
+        if threads == 1:
+            return self._read(located)
+        with ThreadPoolExecutor(threads) as pool:
+            return torch.cat(list(pool.map(self._read, np.array_split(located, threads))))
+
+    def _read(self, located: np.ndarray) -> Tensor:
+        images = [self.parts[part].read(int(row), self.size).numpy() for part, row in located]
+        return torch.from_numpy(np.stack(images))
 
 
 @dataclass(frozen=True)

@@ -47,7 +47,8 @@ class Experiment:
             if backbone.name != task.backbone or "pretraining" not in splits.budget:
                 backbone = replace(backbone, pretrained=True)
         size, main = backbone.input_size or splits.image_size, selection.train.main
-        cut = Cut(backbone, layer, size, freezes_prefix=budget.layers != "all")
+        freezes = budget.layers != "all"
+        cut = Cut(backbone, layer, size, freezes, budget.prefix_dtype if freezes else "float32")
         crop_ratio = float(protocol.crop_ratio or backbone.crop_ratio)
         networks = Networks(
             cut,

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from cwbench.api import ConceptModel, Images
 from cwbench.backbones import Backbone, split
 from cwbench.backbones.digests import tensors_digest
+from cwbench.backbones.fusing import without_batchnorm
 from cwbench.backbones.trials import rgb, trial_images
 from cwbench.data.streams import Stream
 from cwbench.records import RECIPE
@@ -31,6 +32,18 @@ class Normalise(nn.Module):
 
     def forward(self, pixels: Tensor) -> Tensor:
         return pixels.float() if pixels.is_floating_point() else (pixels - self.mean) / self.std
+
+
+class InBfloat16(nn.Module):
+    """Runs layers under autocast, and gives their output in float32."""
+
+    def __init__(self, layers: nn.Module) -> None:
+        super().__init__()
+        self.layers = layers
+
+    def forward(self, x: Tensor) -> Tensor:
+        with torch.autocast(x.device.type, torch.bfloat16):
+            return self.layers(x).float()
 
 
 @dataclass(frozen=True)
@@ -55,6 +68,7 @@ class Cut:
     layer: str
     image_size: int
     freezes_prefix: bool
+    prefix_dtype: str = "float32"
 
     def example(self) -> Tensor:
         """Two random inputs of the whole network."""
@@ -95,14 +109,16 @@ class FrozenPrefix:
     @cached_property
     def module(self) -> nn.Module:
         normalise = Normalise(self.cut.backbone.mean, self.cut.backbone.std).to(self.device)
-        return nn.Sequential(normalise, self.layers).eval()
+        layers = without_batchnorm(self.layers, self.cut.example().to(self.device))
+        if self.cut.prefix_dtype == "bfloat16":
+            layers = InBfloat16(layers)
+        return nn.Sequential(normalise, layers).eval()
 
     @cached_property
     def key(self) -> str:
         cut, weights = self.cut, tensors_digest(self.layers.state_dict())
-        return digest(
-            RECIPE, cut.backbone.name, cut.backbone.digest, cut.layer, cut.freezes_prefix, weights
-        )
+        how = cut.layer, cut.freezes_prefix, cut.prefix_dtype
+        return digest(RECIPE, cut.backbone.name, cut.backbone.digest, how, weights)
 
     def __call__(self, pixels: Stream) -> Stream:
         """The outputs, computed whenever they are read."""

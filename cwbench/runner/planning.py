@@ -133,6 +133,8 @@ def _recorded_budget(networks: Networks) -> dict[str, Any]:
     unused = {"epochs"} | ({"pretraining"} if networks.cut.backbone.pretrained else set())
     if not networks.protocol.trains:
         unused |= {"steps", "learning_rate", "layers"}
+    if networks.cut.prefix_dtype == "float32":
+        unused.add("prefix_dtype")  # Left unsaid, as in the records from before the setting.
     return networks.budget.model_dump(exclude=unused)
 
 

@@ -94,6 +94,8 @@ class Networks:
             fit = partial(stages.fit_head, objective=self.objective, head=backbone.head)
             # Settling keeps the function, so one head serves every cut.
             stage = "head" if self.protocol.trains else "untouched head"
+            if self.cut.prefix_dtype != "float32":
+                stage = digest(stage, self.prefix.key)  # The rounding depends on the cut.
             suffix = self._stage(digest(self._data_and_weights, stage), fit, suffix, backbone.head)
         return Trained(self._at_site(suffix).eval(), key, {"steps": 0})
 

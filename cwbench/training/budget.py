@@ -24,6 +24,8 @@ class Budget(Plugin):
     """The peak of SGD's cosine schedule."""
     layers: Literal["from-site", "all"] = "from-site"
     """`from-site` trains the site's block and all after it. The rest is run once and cached."""
+    prefix_dtype: Literal["float32", "bfloat16"] = "float32"
+    """The precision of the frozen layers before the site. Some processors run bfloat16 faster."""
     examples: int = Field(500, ge=5)
     """The most training examples kept for each concept in the bank."""
     pretraining: int = Field(600, gt=0)

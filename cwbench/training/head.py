@@ -7,12 +7,15 @@ import torch
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import log_loss
+from threadpoolctl import threadpool_limits
 from torch import nn
 
 from cwbench.support.errors import UserError
 from cwbench.training.trainer import Objective
 
 _MOST_IMAGES = 50_000
+# Products an iteration. Below this, NumPy's and SciPy's thread pools only stall each other.
+_WORTH_THREADS = 10**9
 _STRENGTHS = np.logspace(-3.5, 0.5, 9)
 
 
@@ -34,7 +37,11 @@ def fit_linear(net: nn.Module, head: nn.Linear, objective: Objective) -> None:
     held_out[np.unique(y, return_index=True)[1]] = False
 
     model, best, lowest = LogisticRegression(warm_start=True), 1.0, np.inf
-    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+    threads = 1 if x.size * len(np.unique(y)) < _WORTH_THREADS else None
+    with (
+        threadpool_limits(threads, "blas"),
+        warnings.catch_warnings(action="ignore", category=ConvergenceWarning),
+    ):
         for c in _STRENGTHS if held_out.any() else ():
             model.set_params(C=c).fit(x[~held_out], y[~held_out], weights[~held_out])
             guessed = model.predict_proba(x[held_out])
