@@ -89,8 +89,8 @@ class Planted(DerivedTask):
     examples: Literal["biased", "independent"] = "biased"
     """The concept examples: the training images, or the same photographs planted at random."""
     shortcuts: int = Field(2, ge=2, le=len(BANK) - 2)
-    train_images: int = Field(6000, ge=40)
-    """At most."""
+    train_images: int = Field(2000, ge=40)
+    """At most. With many more blood cells, a network has little need of a shortcut."""
     test_images: int = Field(1000, ge=_FEWEST_TESTED)
     """At most, and as many of each class as there are. The validation split is as large."""
     image_size: int | None = Field(None, ge=32, le=1024)
