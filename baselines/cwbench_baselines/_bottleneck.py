@@ -61,17 +61,6 @@ def fit_classes(head: nn.Linear, units: Callable[[Tensor], Tensor], data: Traini
     head.bias.zero_()[rows] = torch.from_numpy(fit.intercept_).to(head.bias)
 
 
-def concept_loss(model: ConceptModel, data: TrainingData, step: int) -> Tensor:
-    """The class-balanced binary cross-entropy of the scores, on a batch of concept examples."""
-    inputs, y, known = data.mixed_batch(step)
-    with model.frozen_statistics():
-        scores = model.scores(inputs).float()
-    weights = balanced(y, known.float()) / y.shape[1]
-    return nn.functional.binary_cross_entropy_with_logits(
-        scores, y.float(), weights, reduction="sum"
-    )
-
-
 def _signed_parts(maps: Tensor) -> Tensor:
     # A site usually comes before its ReLU; both parts together lose nothing of the plain mean.
     return torch.cat([maps.relu(), (-maps).relu()], 1)

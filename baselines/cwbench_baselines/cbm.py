@@ -3,7 +3,8 @@ from torch import Tensor, nn
 
 from cwbench.api import ConceptModel, IntrinsicMethod, Layout, Readout, Trainer, TrainingData
 from cwbench.nn import as_maps, output_at
-from cwbench_baselines._bottleneck import ConceptLayer, concept_loss, fit_classes
+from cwbench_baselines._bottleneck import ConceptLayer, fit_classes
+from cwbench_baselines._losses import concept_loss
 
 
 class Bottleneck(nn.Module):

@@ -1,9 +1,11 @@
+from functools import partial
+
 from pydantic import Field
 from torch import Tensor, nn
 
 from cwbench.api import ConceptModel, IntrinsicMethod, Layout, Readout, Trainer, TrainingData
 from cwbench.nn import RoutedNetwork
-from cwbench_baselines._linear import balanced
+from cwbench_baselines._losses import concept_loss
 from cwbench_baselines._retraining import main_concepts
 
 
@@ -45,15 +47,8 @@ class CwRouted(IntrinsicMethod):
         def main_loss(inputs: Tensor, classes: Tensor, rows: Tensor) -> Tensor:
             return routed.loss(inputs, classes, labels[rows], known[rows])
 
-        def examples_loss(step: int) -> Tensor:
-            inputs, y, known = data.mixed_batch(step)
-            with model.frozen_statistics():
-                evidence = routed.scores(inputs)
-            weights = balanced(y, known.float()) / y.shape[1]
-            losses = nn.functional.binary_cross_entropy_with_logits
-            return losses(evidence, y.float(), weights, reduction="sum")
-
         # Where most main images have no concept labels, the concept examples teach the axes.
+        examples_loss = partial(concept_loss, model, data, logits=routed.scores)
         labelled = known.float().mean() > 0.5
         trainer.train(
             model, None if labelled else examples_loss, main_loss=main_loss, sampling=sampling

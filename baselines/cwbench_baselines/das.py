@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from torch.nn.functional import normalize
 
 from cwbench.api import ConceptModel, IntrinsicMethod, Layout, Readout, Trainer, TrainingData
+from cwbench.nn import full_precision
 
 _STARTING_BATCHES = 12
 
@@ -58,7 +59,8 @@ def _starting_vectors(model: ConceptModel, data: TrainingData, concept: int) -> 
     batches = (data.pairs(concept, 10**6 + step) for step in range(_STARTING_BATCHES))
     pooled = [[model.maps(inputs).mean((2, 3)) for inputs in pair] for pair in batches]
     without, having = (torch.cat(side) for side in zip(*pooled, strict=True))
-    write, covariance = (having - without).mean(0), without.T.cov()
+    with full_precision(without):
+        write, covariance = (having - without).mean(0), without.T.cov()
     covariance.diagonal().add_(0.1 * covariance.diagonal().mean())
     return normalize(torch.stack([torch.linalg.solve(covariance, write), write]))
 

@@ -2,7 +2,7 @@ import torch
 from torch import Tensor, nn
 
 from cwbench.api import ConceptModel, IntrinsicMethod, Layout, Readout, Trainer, TrainingData
-from cwbench.nn import as_maps, from_maps
+from cwbench.nn import as_maps, from_maps, full_precision
 from cwbench_baselines._retraining import fit_scores, without_axes
 
 
@@ -20,7 +20,7 @@ class Erasing(nn.Module):
     def forward(self, inputs: Tensor) -> Tensor:
         # Trained layers before a fixed eraser would learn to carry the concepts round it.
         output, levels = self.inner(inputs).detach(), self.get_buffer("levels")
-        with torch.autocast(output.device.type, enabled=False):
+        with full_precision(output):
             maps = as_maps(output, self.channel_dim).float()
             erased = self.eraser.edit(maps, range(levels.shape[1]), levels)
         return from_maps(erased, output, self.channel_dim).to(output.dtype)

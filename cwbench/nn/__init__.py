@@ -11,6 +11,7 @@ from cwbench.nn.folding import fold
 from cwbench.nn.insertion import insert
 from cwbench.nn.layer import ConceptWhitening, replace
 from cwbench.nn.layout import as_maps, from_maps
+from cwbench.nn.products import full_precision
 from cwbench.nn.recalibration import recalibrate_batchnorm
 from cwbench.nn.routing import RoutedNetwork
 
@@ -26,6 +27,7 @@ __all__ = [
     "fit_axes",
     "fold",
     "from_maps",
+    "full_precision",
     "input_at",
     "insert",
     "load_erased",

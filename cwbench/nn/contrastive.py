@@ -6,6 +6,7 @@ from torch.nn.functional import normalize, softplus
 
 from cwbench.nn.axes import ConceptAxes
 from cwbench.nn.decorrelation import correlation_penalty
+from cwbench.nn.products import full_precision
 
 _SHRINKAGES = (0.01, 0.03, 0.1, 0.2, 0.35, 0.5, 0.65, 0.8)
 _FOLDS = 5
@@ -128,7 +129,8 @@ def _optimise(
     search = torch.optim.LBFGS(
         [free, bias], max_iter=100, history_size=20, line_search_fn="strong_wolfe"
     )
-    search.step(loss)
+    with full_precision(x):
+        search.step(loss)
     return to_whitened @ orthonormal()
 
 

@@ -5,13 +5,16 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
+from cwbench.nn.products import full_precision
+
 _LEAST_WITHIN_CLASS = 0.02
 
 
 def decided_by_class(labels: Tensor, classes: Tensor) -> Tensor:
     """(k,) whether a concept hardly varies within classes, so that nothing tells it from them."""
     members = (classes[:, None] == classes.unique()).to(labels)
-    within = labels - members @ (members.mT @ labels / members.sum(0)[:, None])
+    with full_precision(labels):
+        within = labels - members @ (members.mT @ labels / members.sum(0)[:, None])
     return within.var(0) < _LEAST_WITHIN_CLASS * labels.var(0)
 
 
@@ -63,7 +66,8 @@ def _moments(batches: Iterable[Tensor], weights: Tensor) -> tuple[Tensor, Tensor
         own = weights[:, seen : seen + len(batch)].to(batch) / batch[0, 0].numel()
         cells = batch.movedim(1, -1).flatten(0, 2)
         by_cell = own.repeat_interleave(len(cells) // len(batch), 1)
-        shifts = shifts + by_cell @ cells
-        spreads = spreads + torch.stack([cells.mT * row @ cells for row in by_cell])
+        with full_precision(cells):
+            shifts = shifts + by_cell @ cells
+            spreads = spreads + torch.stack([cells.mT * row @ cells for row in by_cell])
         seen += len(batch)
     return shifts.double(), spreads.double()

@@ -87,7 +87,8 @@ class RoutedNetwork(nn.Module):
         evidence = self._evidence(axes)
         # Sharpened, so that the doubts about k absent concepts do not add up to an effect.
         presence = (_SHARPNESS * (evidence + self.concept_prior)).sigmoid()
-        return rest + (presence - self.neutral) @ self.route
+        with full_precision(presence):
+            return rest + (presence - self.neutral) @ self.route
 
     def scores(self, inputs: Tensor) -> Tensor:
         """(n, k) log-likelihood ratios of the concepts. The layers after the site are not run."""
@@ -136,7 +137,8 @@ class RoutedNetwork(nn.Module):
         site.axes.update(site.whitening, torch.eye(len(site.mean)))
         rotation = with_footprints(axes, whitened(), adjustment.concept_weights, self.footprint)
         site.axes.update(site.whitening, rotation)
-        self._start_evidence(vectors @ axes, labels & known, ~labels & known)
+        with full_precision(vectors):
+            self._start_evidence(vectors @ axes, labels & known, ~labels & known)
 
     @torch.no_grad()
     def fit_route(self, labels: Tensor, classes: Tensor) -> Tensor:
@@ -152,7 +154,8 @@ class RoutedNetwork(nn.Module):
         members = functional.one_hot(classes, len(self.class_prior)).to(labels)
         weights = (-self.balance * (members * self._class_guess(labels)).sum(1)).exp()
         members = members * weights[:, None]
-        odds = ((members.mT @ labels + 0.5) / (members.sum(0)[:, None] + 1)).logit()
+        with full_precision(labels):
+            odds = ((members.mT @ labels + 0.5) / (members.sum(0)[:, None] + 1)).logit()
         decided = decided_by_class(labels, classes)
         self.concept_odds.copy_(self.concept_prior.where(decided, odds))
         # A missing concept counts against no class, unless the class cannot be told without it.
@@ -199,7 +202,8 @@ class RoutedNetwork(nn.Module):
         return self.site.scores(axes) * self.scale * self.gain + self.bias
 
     def _class_guess(self, labels: Tensor) -> Tensor:
-        return (labels @ self.route + self.class_prior).log_softmax(1)
+        with full_precision(labels):
+            return (labels @ self.route + self.class_prior).log_softmax(1)
 
     def _start_evidence(self, scores: Tensor, positive: Tensor, negative: Tensor) -> None:
         """The log-likelihood ratio of two normal distributions with one variance."""
