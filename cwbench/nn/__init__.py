@@ -11,7 +11,7 @@ from cwbench.nn.folding import fold
 from cwbench.nn.insertion import insert
 from cwbench.nn.layer import ConceptWhitening, replace
 from cwbench.nn.layout import as_maps, from_maps
-from cwbench.nn.products import full_precision
+from cwbench.nn.precision import full_precision
 from cwbench.nn.recalibration import recalibrate_batchnorm
 from cwbench.nn.routing import RoutedNetwork
 

@@ -15,7 +15,8 @@ from cwbench.nn.loaders import inputs_from
 from cwbench.nn.moments import population_moments
 from cwbench.nn.names import NamedAxes, check_concepts
 from cwbench.nn.paths import module_at, put_at
-from cwbench.nn.products import full_precision, precise, transform
+from cwbench.nn.precision import full_precision, precise
+from cwbench.nn.products import transform
 
 
 class Axes(nn.Module):

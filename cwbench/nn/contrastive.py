@@ -6,7 +6,7 @@ from torch.nn.functional import normalize, softplus
 
 from cwbench.nn.axes import ConceptAxes
 from cwbench.nn.decorrelation import correlation_penalty
-from cwbench.nn.products import full_precision
+from cwbench.nn.precision import full_precision
 
 _SHRINKAGES = (0.01, 0.03, 0.1, 0.2, 0.35, 0.5, 0.65, 0.8)
 _FOLDS = 5

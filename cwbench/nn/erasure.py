@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from cwbench.nn.layout import as_maps, from_maps
 from cwbench.nn.paths import module_at, put_at
-from cwbench.nn.products import full_precision, precise
+from cwbench.nn.precision import full_precision, precise
 
 _PLACEMENT = ".erased_where"
 

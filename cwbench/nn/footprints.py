@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from cwbench.nn.products import full_precision
+from cwbench.nn.precision import full_precision
 
 _LEAST_WITHIN_CLASS = 0.02
 

@@ -11,7 +11,8 @@ from cwbench.nn.layer import ConceptWhitening
 from cwbench.nn.layout import as_maps, from_maps
 from cwbench.nn.moments import check_batches
 from cwbench.nn.paths import module_at, put_at
-from cwbench.nn.products import full_precision, precise, transform
+from cwbench.nn.precision import full_precision, precise
+from cwbench.nn.products import transform
 
 
 class InsertedWhitening(nn.Module):

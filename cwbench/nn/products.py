@@ -10,8 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.grad import conv2d_weight
 
-from cwbench.nn.precision import full_precision as full_precision
-from cwbench.nn.precision import precise as precise
+from cwbench.nn.precision import precise
 
 CACHED_VALUES = 2**19  # about as many floats as stay in a core's cache
 FEWEST_CELLS = 48  # that make an image worth a product of its own on a CPU

@@ -12,7 +12,7 @@ from cwbench.nn.contrastive import fit_axes
 from cwbench.nn.footprints import ClassAdjustment, decided_by_class, with_footprints
 from cwbench.nn.layout import as_maps
 from cwbench.nn.moments import population_moments
-from cwbench.nn.products import full_precision
+from cwbench.nn.precision import full_precision
 
 _MOST_BLANKED = 14
 _CHUNK = 128
