@@ -1,6 +1,11 @@
-"""Running a sweep as a Slurm job array."""
+"""Running a sweep as Slurm job arrays."""
 
+import math
+import os
+import signal
 from collections.abc import Iterator, Sequence
+from pathlib import Path
+from types import FrameType
 
 import submitit
 from submitit.core.utils import FailedJobError, UncompletedJobError
@@ -12,6 +17,39 @@ from cwbench.sweep.file import Slurm
 from cwbench.sweep.work import Result, failed, work
 
 POLL_SECONDS = 5.0
+LARGEST_ARRAY = 1001
+"""Slurm's default `MaxArraySize`."""
+
+
+class _Stopped(BaseException):
+    """Carries the end of a job past the code that reports a method's failure and goes on."""
+
+    def __init__(self, ending: BaseException) -> None:
+        self.ending = ending
+
+
+class Resumable(submitit.helpers.Checkpointable):
+    """`work`, which submitit puts back in the queue at a time-out. It goes on from the cache."""
+
+    def __call__(self, request: Request) -> list[Result]:
+        warning = signal.Signals[f"SIG{submitit.JobEnvironment.USR_SIG}"]
+        requeue, process = signal.getsignal(warning), os.getpid()
+
+        def stop(number: int, frame: FrameType | None) -> None:
+            try:
+                # Forked loaders inherit this handler.
+                if callable(requeue) and os.getpid() == process:
+                    requeue(number, frame)
+            except (Exception, SystemExit) as ending:
+                raise _Stopped(ending) from None
+
+        signal.signal(warning, stop)
+        try:
+            return work(request)
+        except _Stopped as stopped:
+            raise stopped.ending from None
+        finally:
+            signal.signal(warning, requeue)
 
 
 def run(requests: Sequence[Request], needs: Slurm) -> Iterator[tuple[Request, list[Result]]]:
@@ -22,21 +60,7 @@ def run(requests: Sequence[Request], needs: Slurm) -> Iterator[tuple[Request, li
     logs = requests[0].results / ".slurm"
     if submitit.SlurmExecutor.affinity() < 0:
         raise UserError("There is no Slurm on this machine. Leave out --slurm, or use --shard i/n.")
-    executor = submitit.SlurmExecutor(logs)
-    executor.update_parameters(
-        job_name="cwbench",
-        time=needs.timeout_min,
-        mem=f"{needs.mem_gb}G",
-        gpus_per_node=needs.gpus_per_node or None,
-        **needs.model_dump(exclude={"timeout_min", "mem_gb", "gpus_per_node"}),
-    )
-    try:
-        jobs = executor.map_array(work, requests)
-    except FailedJobError as error:
-        cause = " ".join(str(error).split())
-        raise UserError(f"Slurm refused the jobs; check the [slurm] table. {cause}") from None
-    array = jobs[0].job_id.partition("_")[0]
-    say(f"Submitted Slurm job {array}, with logs in {logs}. To stop it: scancel {array}")
+    jobs = list(_submit(requests, needs, logs))
     by_id = {job.job_id: request for job, request in zip(jobs, requests, strict=True)}
     for job in submitit.helpers.as_completed(jobs, poll_frequency=POLL_SECONDS):
         request = by_id[job.job_id]
@@ -48,3 +72,27 @@ def run(requests: Sequence[Request], needs: Slurm) -> Iterator[tuple[Request, li
             )
             results = failed(request.methods, lost)
         yield request, results
+
+
+def _submit(requests: Sequence[Request], needs: Slurm, logs: Path) -> Iterator[submitit.Job]:
+    """In as few arrays as Slurm takes, of equal size. They share `array_parallelism`."""
+    arrays = math.ceil(len(requests) / LARGEST_ARRAY)
+    size = math.ceil(len(requests) / arrays)
+    executor = submitit.SlurmExecutor(logs)
+    executor.update_parameters(
+        job_name="cwbench",
+        time=needs.timeout_min,
+        mem=f"{needs.mem_gb}G",
+        gpus_per_node=needs.gpus_per_node or None,
+        array_parallelism=max(1, needs.array_parallelism // arrays),
+        **needs.model_dump(exclude={"timeout_min", "mem_gb", "gpus_per_node", "array_parallelism"}),
+    )
+    for start in range(0, len(requests), size):
+        try:
+            jobs = executor.map_array(Resumable(), requests[start : start + size])
+        except FailedJobError as error:
+            cause = " ".join(str(error).split())
+            raise UserError(f"Slurm refused the jobs; check the [slurm] table. {cause}") from None
+        array = jobs[0].job_id.partition("_")[0]
+        say(f"Submitted Slurm job {array}, with logs in {logs}. To stop it: scancel {array}")
+        yield from jobs

@@ -1,11 +1,15 @@
 """Sweeps of the real runner, on a tiny `shapes`."""
 
+import signal
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
 import submitit
 import typer
 from submitit.core.submission import process_job
+from submitit.core.utils import UncompletedJobError
+from submitit.slurm.slurm import SlurmJobEnvironment
 from submitit.slurm.test_slurm import mocked_slurm
 from typer.testing import CliRunner
 
@@ -13,6 +17,7 @@ from cwbench.cli.sweep import sweep
 from cwbench.records import read_record
 from cwbench.support.errors import UserError
 from cwbench.sweep import local, slurm
+from cwbench.sweep.file import Slurm
 
 SWEEP = """
 version = 1
@@ -23,8 +28,8 @@ methods = {methods}
 seeds = {seeds}
 """
 PLUGIN = """
-import os
-from cwbench.api import Method
+import os, signal
+from cwbench.api import Method, Readout
 
 class Raises(Method):
     name = "raises"
@@ -35,6 +40,13 @@ class Dies(Method):
     name = "dies"
     def fit(self, train):
         os.kill(os.getpid(), 9)
+
+class Slow(Method):
+    name = "slow"
+    def fit(self, train):
+        if int(os.environ["TIME_OUTS_LEFT"]):
+            signal.raise_signal(signal.SIGUSR2)
+        return Readout(train.y.T.float() @ train.x)
 """
 
 
@@ -117,28 +129,81 @@ def test_two_workers_share_a_cold_cache_and_results_and_one_may_die(write, tmp_p
         assert found == pytest.approx(alone, abs=1e-3)
 
 
-def test_slurm_gets_one_array_and_a_killed_job_is_listed(write, monkeypatch):
-    write(more='[slurm]\npartition = "short"\ngpus_per_node = 0\ntimeout_min = 7')
+@pytest.fixture
+def on_cluster(monkeypatch):
+    """Runs the sweep on submitit's test double. `act(cluster, jobs)` plays the nodes."""
     as_completed = submitit.helpers.as_completed
-
-    def be_the_cluster(jobs, **options):
-        with cluster.job_context(jobs[0].job_id):
-            process_job(jobs[0].paths.folder)
-        cluster.set_job_state("12", "CANCELLED", array=2)
-        return as_completed(jobs, **options)
-
-    monkeypatch.setattr(submitit.helpers, "as_completed", be_the_cluster)
     monkeypatch.setattr(submitit.Job, "_results_timeout_s", 0)
-    monkeypatch.setattr("signal.signal", lambda *_: None)  # A job installs handlers for good.
     monkeypatch.setattr(slurm, "POLL_SECONDS", 0.01)
-    with mocked_slurm() as cluster:
-        result = run("--slurm")
+
+    def on_cluster(act):
+        def acting_first(jobs, **options):
+            act(cluster, jobs)
+            return as_completed(jobs, **options)
+
+        monkeypatch.setattr(submitit.helpers, "as_completed", acting_first)
+        with mocked_slurm() as cluster:
+            return run("--slurm")
+
+    # A job installs its handlers for good.
+    handlers = {n: signal.getsignal(n) for n in (signal.SIGTERM, signal.SIGCONT, signal.SIGUSR2)}
+    yield on_cluster
+    for number, handler in handlers.items():
+        signal.signal(number, handler)
+
+
+def start(cluster, job):
+    with cluster.job_context(job.job_id):
+        process_job(job.paths.folder)
+
+
+def test_slurm_gets_one_array_and_a_killed_job_is_listed(write, on_cluster):
+    write(more='[slurm]\npartition = "short"\ngpus_per_node = 0\ntimeout_min = 7')
+
+    def act(cluster, jobs):
+        start(cluster, jobs[0])
+        cluster.set_job_state("12", "CANCELLED", array=2)
+
+    result = on_cluster(act)
     (script,) = Path("results/.slurm").glob("*_submission.sh")
     for line in ("--array=0-1%2", "--partition=short", "--time=7", "--mem=16G"):
         assert f"#SBATCH {line}\n" in script.read_text()
     assert "gpus" not in script.read_text()
     assert result.exit_code == 1 and "2 ran, 0 reused, 2 failed." in result.stdout
     assert "Slurm job 12_1 did not finish" in result.stdout
+
+
+@pytest.mark.parametrize(
+    ("time_outs", "requeues", "summary"),
+    [(1, 1, "2 ran, 1 reused, 0 failed."), (9, 3, "0 ran, 0 reused, 3 failed.")],
+)
+def test_a_job_that_times_out_is_requeued_three_times_at_most(
+    time_outs, requeues, summary, write, on_cluster, monkeypatch
+):
+    # To submitit, any signal within ten minutes of the limit is a time-out.
+    write(["random", "./mine.py:Slow", "mean-difference"], [0], "[slurm]\ntimeout_min = 7")
+    queue = []
+    monkeypatch.setattr(SlurmJobEnvironment, "_requeue", lambda job, _: queue.append(job.job_id))
+
+    def act(cluster, jobs):
+        for attempt in range(requeues + 1):
+            assert len(queue) == attempt
+            monkeypatch.setenv("TIME_OUTS_LEFT", str(time_outs - attempt))
+            with suppress(SystemExit, UncompletedJobError):
+                start(cluster, jobs[0])
+
+    assert summary in on_cluster(act).stdout
+    assert queue == ["12"] * requeues
+    assert len(records()) == (3 if time_outs == requeues else 1)
+
+
+def test_more_jobs_than_an_array_holds_go_into_several(request_for, tmp_path):
+    requests = [request_for("random", seed=seed) for seed in range(1002)]
+    with mocked_slurm():
+        jobs = list(slurm._submit(requests, Slurm(), tmp_path))
+    assert [job.submission().args[0] for job in jobs] == requests
+    scripts = [path.read_text() for path in tmp_path.glob("*_submission.sh")]
+    assert len(scripts) == 2 and all("--array=0-500%16\n" in script for script in scripts)
 
 
 def test_slurm_is_refused_where_there_is_none(write, monkeypatch):
