@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from cwbench.api.method import Features, Method
-from cwbench.api.readout import Readout
+from cwbench.api.readout import Readout, applied
 from cwbench.nn import activation
 from cwbench.support.errors import UserError
 
@@ -48,8 +48,7 @@ class Dictionary(Readout):
     def cell_scores(self, maps: Tensor) -> Tensor:
         n, d, h, w = maps.shape
         parts = maps.movedim(1, -1).reshape(-1, d).split(max(1, _CODES_AT_ONCE // len(self.atoms)))
-        # Copies, since the other methods score the same batch.
-        codes = torch.cat([self.encoder(part.clone())[:, self.chosen] for part in parts])
+        codes = torch.cat([applied(self.encoder, part)[:, self.chosen] for part in parts])
         return (self.signs * codes).view(n, h, w, -1).movedim(-1, 1)[:, :, None]
 
     def edit(self, maps: Tensor, concepts: Sequence[int], scores: Tensor) -> Tensor:

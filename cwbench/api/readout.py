@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Sequence
-from typing import Literal
+from typing import Literal, cast
 
 import torch
 from torch import Tensor, nn
@@ -20,6 +20,22 @@ def viewed(maps: Tensor, view: View) -> Tensor:
     if view == "pooled":
         return maps.mean((2, 3))
     return maps.flatten(1) if view == "flat" else maps
+
+
+def applied(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """A method's `function` of `x`. It gets a copy, since the other methods score the same batch.
+
+    A module has been moved to `x`'s device. The tensors that a plain function holds cannot be, so
+    one that fails there is given the batch on the CPU.
+    """
+    try:
+        result = function(x.clone())
+    except Exception as error:
+        if x.is_cpu or isinstance(function, nn.Module) or isinstance(error, torch.OutOfMemoryError):
+            raise
+        result = function(x.cpu())
+    # The harness has its own words for a result that is no tensor.
+    return result.to(x.device) if isinstance(result, Tensor) else result
 
 
 class Readout(nn.Module):
@@ -79,8 +95,7 @@ class Readout(nn.Module):
         """(n, d, h, w) → (n, k)."""
         x = viewed(maps, self.view or "pooled")
         if self.scorer is not None:
-            # A copy, since the other methods score the same batch.
-            return self.scorer(x.clone())
+            return applied(self.scorer, x)
         axes = self._axes
         scores = torch.einsum("nd...,kd->nk...", x, axes.flatten(0, 1))
         if self.view == "cells":
@@ -120,7 +135,7 @@ class Readout(nn.Module):
         """(n, d, h, w) → (n, e, h, w), the method's own representation."""
         if self.space_matrix is not None:
             return torch.einsum("ndhw,ed->nehw", maps, self.space_matrix)
-        return maps if self.space is None else self.space(maps.clone())
+        return maps if self.space is None else applied(self.space, maps)
 
     def selected(self, rows: list[int]) -> "Readout":
         """A linear readout with only these rows of its read and write vectors."""
@@ -193,7 +208,11 @@ class SideBySide(Readout):
         space = readouts[0].in_space if readouts[0].has_own_space else None
         super().__init__(self._each, view="cells", space=space)
         self.readouts = nn.ModuleList(readouts)
-        self.parts, self.read_only = list(readouts), any(part.read_only for part in readouts)
+        self.read_only = any(part.read_only for part in readouts)
+
+    @property
+    def parts(self) -> list[Readout]:
+        return cast(list[Readout], list(self.readouts))
 
     def cell_scores(self, maps: Tensor) -> Tensor:
         return torch.cat([part.cell_scores(maps) for part in self.parts], 1)

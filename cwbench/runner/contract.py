@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from cwbench.api import ConceptMethod, ConceptModel, Dictionary, Method, Readout
-from cwbench.api.readout import SideBySide
+from cwbench.api.readout import SideBySide, applied
 from cwbench.support.errors import UserError
 
 _SMALLEST_COSINE = 1e-4
@@ -32,13 +32,13 @@ def checked_readout(
 
 @torch.no_grad()
 def _check_dictionary(method: Method, dictionary: Dictionary, concepts: int, maps: Tensor) -> None:
-    atoms, cells = dictionary.atoms, maps.movedim(1, -1).flatten(0, 2).clone()
+    atoms, cells = dictionary.atoms, maps.movedim(1, -1).flatten(0, 2)
     if atoms.shape[1:] != cells.shape[1:] or len(atoms) < concepts:
         raise UserError(
             f"{method.name}: the atoms have shape {tuple(atoms.shape)}. This site needs (m, "
             f"{cells.shape[1]}), with an atom at least for each of the {concepts} concepts."
         )
-    codes, shape = dictionary.encoder(cells), (len(cells), len(atoms))
+    codes, shape = applied(dictionary.encoder, cells), (len(cells), len(atoms))
     if not isinstance(codes, Tensor) or codes.shape != shape:
         got = tuple(codes.shape) if isinstance(codes, Tensor) else type(codes).__name__
         raise UserError(f"{method.name}: the encoder gave {got}. Give codes (cells, m) = {shape}.")
