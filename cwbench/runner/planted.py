@@ -1,7 +1,7 @@
 """What the control metrics get on a task with planted concepts."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
@@ -27,6 +27,7 @@ class PlantedTest:
     readout: Readout
     editable: bool
     seed: int
+    _read: dict[tuple[str, int | None], np.ndarray] = field(default_factory=dict, init=False)
 
     @property
     def shortcuts(self) -> Mapping[int, int]:
@@ -68,7 +69,10 @@ class PlantedTest:
         maps = self.outputs.training_maps.take(rows)
         return zip(maps.batches(), negative[rows].split(maps.batch_size), strict=True)
 
-    @staticmethod
-    def _logits(network: Trained, pairs: PairedInputs, concept: int | None) -> np.ndarray:
-        logits = pairs.inputs(concept).through(network.model, digest(network.key, "logits"))
-        return logits.cached("Testing the pairs").tensor("Reading the logits").double().numpy()
+    def _logits(self, network: Trained, pairs: PairedInputs, concept: int | None) -> np.ndarray:
+        if (key := (network.key, concept)) not in self._read:
+            stream = pairs.inputs(concept).through(network.model, digest(network.key, "logits"))
+            logits = stream.cached("Testing the pairs").tensor("Reading the logits")
+            self._read[key] = logits.double().numpy()
+        # A copy, since all the metrics read these.
+        return self._read[key].copy()
