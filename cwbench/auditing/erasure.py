@@ -24,6 +24,7 @@ from cwbench.runner.fitted import Fitted
 from cwbench.runner.fitting import Fitter
 from cwbench.support.console import say
 from cwbench.support.errors import UserError
+from cwbench.training.devices import in_float32
 
 
 def erase(
@@ -47,7 +48,7 @@ def erase(
     if not isinstance(model, nn.Module):
         raise UserError(f"The model must be a torch.nn.Module, not {type(model).__name__}.")
     options = {"negatives": negatives, "method": method, "task": task, "settings": settings}
-    with keeping_random_state():
+    with keeping_random_state(), in_float32():
         study = open_study(model, concepts, data, seed=seed, device=device, **options)
         site = study.at(as_path(layer, model))
         fitted = Fitter(site).fit(study.method, study.seed)

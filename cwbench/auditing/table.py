@@ -26,6 +26,7 @@ from cwbench.runner.fitting import Fitter
 from cwbench.runner.selection import Rows
 from cwbench.support.console import warn
 from cwbench.support.errors import UserError
+from cwbench.training.devices import in_float32
 
 _CLASS_IMAGES = 200
 _FEWEST_SHUFFLES = 1999
@@ -67,7 +68,7 @@ def audit(
     asked = [str(name) for name in _listed(classes)]
     options = {"negatives": negatives, "method": method, "task": task, "weights": weights}
     options |= {"settings": settings, "seed": seed, "device": device, "classes": asked}
-    with keeping_random_state():
+    with keeping_random_state(), in_float32():
         study = open_study(model, concepts, data, **options)
         sites = [study.at(as_path(each, model)) for each in _listed(layer) or [None]]
         sites = list({site.networks.cut.layer: site for site in sites}.values())

@@ -66,16 +66,16 @@ def _run(job: Job, plan: Plan, fitter: Fitter) -> Outcome:
     train, test = experiment.selection.train, experiment.selection.test
     if not job.metrics:
         warn(f"{job.checkpoint} is missing or damaged, so it is made again.")
-    with contained():
+    with contained(), devices.in_float32():
         fitted = fitter.fit(job.method, record.seed)
-    with contained():
+    with contained(), devices.in_float32():
         scores, failed = measure(fitted, list(job.metrics.values()))
+        record.oracle, record.facts = fitted.oracle, fitted.facts
     for source, metric in job.metrics.items():
         record.metrics.pop(metric.name, None)
         if metric.name not in failed:
             record.hashes.metrics[metric.name] = source
     record.metrics |= scores
-    record.oracle, record.facts = fitted.oracle, fitted.facts
     record.family = "post-hoc" if record.facts.network == "frozen" else "intrinsic"
     record.counts = {
         "main_train": len(train.main),

@@ -71,7 +71,8 @@ def reopen(
     experiment.networks.may_train = given.train and not saved
     devices.prepare(experiment.device)
     if saved is None:
-        return Fitter(experiment).fit(method, record.seed)
+        with devices.in_float32():
+            return Fitter(experiment).fit(method, record.seed)
     loaded = checkpoints.load(saved, backbone=backbone_name, method=method_name)
     return _restored(record, experiment, method, loaded)
 

@@ -19,7 +19,7 @@ from cwbench.runner.pairs import PairedInputs
 from cwbench.runner.selection import TrainingRows
 from cwbench.runner.trained_networks import Networks
 from cwbench.support.errors import UserError
-from cwbench.training.devices import own_share
+from cwbench.training.devices import in_float32, own_share
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,10 @@ class _Labelled:
 
 @dataclass
 class MethodData:
-    """One fit's `cwbench.api.TrainingData`. `limit` keeps only so many examples of each concept."""
+    """One fit's `cwbench.api.TrainingData`. `limit` keeps only so many examples of each concept.
+
+    A loss asks for its batches under autocast, which must not reach the frozen layers or the cache.
+    """
 
     _training: TrainingSet
     seed: int
@@ -92,11 +95,13 @@ class MethodData:
             known = known[np.setdiff1d(np.arange(len(known)), np.flatnonzero(self.left_out))]
         return bool(known.all())
 
+    @in_float32()
     def concept_batch(self, concept: int, step: int) -> Tensor:
         self._seen.add("labels")
         rows = np.random.default_rng([self.seed, step, concept]).permutation(self._rows_of[concept])
         return self._training.pool[own_share(rows[: self._batch_size])]
 
+    @in_float32()
     def mixed_batch(self, step: int) -> tuple[Tensor, Tensor, Tensor]:
         self._seen.add("labels")
         random, labelled = np.random.default_rng([self.seed, step]), self._labelled
@@ -123,6 +128,7 @@ class MethodData:
         known = labelled.known[places] & (places >= 0)[:, None]
         return MainLabels(rows.main.labels.clone(), labelled.y[places] & known, known)
 
+    @in_float32()
     def pairs(self, concept: int, step: int) -> tuple[Tensor, Tensor]:
         if (pairs := self._training.pairs) is None:
             raise UserError("This task has no pairs of images that differ in one concept.")
@@ -131,6 +137,7 @@ class MethodData:
         rows = own_share(random.permutation(len(pairs.clean))[: self._batch_size])
         return pairs.inputs(None)[rows], pairs.inputs(concept)[rows]
 
+    @in_float32()
     def features(self, model: ConceptModel, view: View) -> Features:
         self._seen.add("labels")
         with model.frozen_statistics():

@@ -3,13 +3,16 @@
 import os
 import platform
 import random
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from datetime import timedelta
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import distributed
 
+from cwbench.nn import full_precision
 from cwbench.support.errors import UserError
 
 T = TypeVar("T")
@@ -45,9 +48,34 @@ def prepare(device: torch.device) -> None:
         torch.cuda.set_device(device)
         torch.backends.cudnn.deterministic = True
     if "TORCHELASTIC_RUN_ID" in os.environ and not distributed.is_initialized():
+        # Post-hoc methods fit on the CPU, and NCCL takes no tensors from there.
+        backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
         # The others may wait for hours while one process fills the cache.
-        backend = "nccl" if device.type == "cuda" else "gloo"
         distributed.init_process_group(backend, timeout=timedelta(days=1))
+
+
+@contextmanager
+def in_float32() -> Iterator[None]:
+    """No TF32 and no autocast, whatever the caller or an earlier plugin has switched on.
+
+    cuDNN's convolutions use TF32 by default. Its error is as large as the tolerance by which a
+    network counts as unchanged. Training switches autocast on for itself.
+    """
+    with full_precision(torch.empty(0)), ExitStack() as undo:
+        # Autocast keeps its copies of the weights until the outermost of its blocks ends, even one
+        # that is switched off. This one must not count, or a training step would see old weights.
+        torch.autocast_decrement_nesting()
+        undo.callback(torch.autocast_increment_nesting)
+        undo.callback(torch.set_autocast_enabled, "cuda", torch.is_autocast_enabled("cuda"))
+        torch.set_autocast_enabled("cuda", False)
+        cudnn: Any = torch.backends.cudnn
+        try:
+            undo.callback(setattr, cudnn, "allow_tf32", cudnn.allow_tf32)
+            cudnn.allow_tf32 = False
+        except RuntimeError:  # It was set for each operator apart, as torch 2.9 and later allow.
+            undo.callback(setattr, cudnn.conv, "fp32_precision", cudnn.conv.fp32_precision)
+            cudnn.conv.fp32_precision = "ieee"
+        yield
 
 
 def seed_everything(*parts: int) -> None:

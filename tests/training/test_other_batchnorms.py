@@ -7,6 +7,7 @@ from torch import nn
 
 from cwbench.api import ImageTensors
 from cwbench.data.streams import Stream
+from cwbench.training import trainer
 from cwbench.training.budget import Budget
 from cwbench.training.stages import settle_batchnorm
 from cwbench.training.trainer import BudgetTrainer, Objective
@@ -54,3 +55,14 @@ def test_training_leaves_frozen_statistics_alone():
     expected = net[1].running_mean.clone()
     BudgetTrainer(OBJECTIVE, Budget(steps=2, batch_size=8), 0, "frozen", "Test").train(net)
     assert torch.equal(net[1].running_mean, expected)
+
+
+@pytest.mark.parametrize("kind", [nn.BatchNorm2d, BatchNormAct2d, OnlyCentring])
+def test_several_gpus_train_the_same_network(kind, monkeypatch):
+    monkeypatch.setattr(trainer, "world_size", lambda: 2)
+    monkeypatch.setattr(trainer, "DistributedDataParallel", lambda module, **_: module)
+    net = network(kind)
+    expected = net(X)
+    shared = trainer._across_processes(net, torch.device("cuda"))
+    assert type(shared[1]) is (nn.SyncBatchNorm if kind is nn.BatchNorm2d else kind)
+    assert torch.equal(shared.eval()(X), expected)
