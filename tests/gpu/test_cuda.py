@@ -1,4 +1,4 @@
-"""The layer on a GPU. Needs only torch, torchvision and pytest: `sh tests/gpu/run.sh`."""
+"""The layer on a real GPU: `sh tests/gpu/run.sh`."""
 
 import copy
 from contextlib import contextmanager
