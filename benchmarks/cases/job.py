@@ -13,6 +13,7 @@ from benchmarks.timing import Measurement, Options, Table, measure
 from cwbench.backbones import load_backbone
 from cwbench.records import Record, read_records
 from cwbench.support.allocator import reuse_large_blocks
+from cwbench.training.devices import in_float32
 
 BATCH = 32
 
@@ -41,6 +42,7 @@ def tables(options: Options) -> Iterator[Table]:
 
 
 @torch.no_grad()
+@in_float32()
 def seconds_an_image(record: Record, options: Options) -> list[float]:
     """The whole network in float32 and channels-last, on images that are on the device already."""
     reuse_large_blocks()

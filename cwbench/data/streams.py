@@ -19,6 +19,7 @@ from cwbench.support.errors import UserError
 from cwbench.support.files import digest
 
 _IN_MEMORY_BYTES = 500 * 10**6
+_FEW_BATCHES = 16  # Not worth starting worker processes for.
 
 
 class Source(Protocol):
@@ -120,7 +121,8 @@ class Stream:
     def batches(self, label: str | None = None) -> Iterator[Tensor]:
         rows = np.arange(len(self))
         starts = range(0, len(self), self.batch_size)
-        batches = self.load(rows[start : start + self.batch_size] for start in starts)
+        parts = (rows[start : start + self.batch_size] for start in starts)
+        batches = self.load(parts) if len(starts) > _FEW_BATCHES else map(self.__getitem__, parts)
         return track(batches, label, len(starts)) if label else batches
 
     def cached(self, label: str, kind: str = "activations", share: float = 0.25) -> "Stream":
