@@ -134,7 +134,8 @@ class MethodData:
             raise UserError("This task has no pairs of images that differ in one concept.")
         self._seen.add("pairs")
         random = np.random.default_rng([self.seed, step, concept])
-        rows = own_share(random.permutation(len(pairs.clean))[: self._batch_size])
+        # Every process gets the whole batch, since a method may use it outside the trainer.
+        rows = random.permutation(len(pairs.clean))[: self._batch_size]
         return pairs.inputs(None)[rows], pairs.inputs(concept)[rows]
 
     @in_float32()

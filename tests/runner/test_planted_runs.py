@@ -8,6 +8,7 @@ from PIL import Image
 import cwbench
 from cwbench.runner.execution import execute
 from cwbench.runner.planning import plan
+from cwbench.runner.training_data import MethodData
 from cwbench.runner.trial import trial
 from cwbench.support.errors import UserError
 
@@ -44,6 +45,14 @@ def test_every_run_has_the_control_metrics_with_intervals(name, facts, run, requ
         with torch.no_grad():
             hits = cwbench.load(path)(images).argmax(1) == splits.main_test.labels
         assert hits.float().mean() == pytest.approx(record.metrics["top1"].value)
+
+
+def test_every_process_gets_the_whole_batch_of_pairs(request_for, monkeypatch):
+    data = MethodData(plan(request_for("das", SETTINGS, **OPTIONS)).experiment.training, 0)
+    alone = data.pairs(0, step=1)
+    monkeypatch.setattr("cwbench.training.devices.world_size", lambda: 2)
+    assert len(data.concept_batch(0, step=1)) < len(alone[0])
+    torch.testing.assert_close(data.pairs(0, step=1), alone)
 
 
 def test_a_method_that_needs_pairs_can_be_checked():
