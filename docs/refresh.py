@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 from cwbench.cli import app
 from cwbench.leaderboard import grouping, sources
 from cwbench.report import curves
-from cwbench.report.exhibit import Exhibit, styled
+from cwbench.report.exhibit import Exhibit
 from cwbench.report.palette import Palette
 
 ROOT = Path(__file__).parents[1]
@@ -45,10 +45,9 @@ def draw() -> None:
     palette = Palette(grouping.group(records))
     drawn = grouping.group([r for r in records if r.method in DRAWN and not r.changed_settings])
     _, layers = max(grouping.across(drawn, "layer"), key=lambda family: len(family[1]))
-    with styled():
-        for exhibit in curves.purity_by_layer(layers, palette):
-            assert isinstance(exhibit, Exhibit)
-            exhibit.figure.savefig(RESULTS / f"{exhibit.name}.png", dpi=120)
+    for exhibit in curves.purity_by_layer(layers, palette):
+        assert isinstance(exhibit, Exhibit)
+        exhibit.picture.save(RESULTS / f"{exhibit.name}.png")
 
 
 if __name__ == "__main__":

@@ -56,7 +56,7 @@ def explain(
         _check_out(out, image)
 
     from cwbench.api import ImageFiles
-    from cwbench.report import exhibit, explanation
+    from cwbench.report import explanation, photographs
     from cwbench.report.viewer import Viewer
     from cwbench.runner.reopen import Given, reopen
 
@@ -70,8 +70,8 @@ def explain(
         seen = explanation.explain(Viewer(fitted), pixels, levels)
     print(explanation.as_text(seen))
     if out:
-        with exhibit.styled():
-            exhibit.save_figure(explanation.as_figure(seen), out)
+        with photographs.styled():
+            photographs.Photographs(explanation.as_figure(seen)).save(out)
     say(f"Wrote {out}." if out else "Add --out FILE.png to see the heat maps.")
 
 

@@ -29,7 +29,7 @@ Results = Annotated[
 ]
 Published = Annotated[bool, typer.Option("--published", help="Add the published records.")]
 TaskFilter = Annotated[str | None, typer.Option(help="Only this task.")]
-ProtocolFilter = Annotated[str | None, typer.Option(help="Only fair, or only paper.")]
+ProtocolFilter = Annotated[str | None, typer.Option(help="Only fair, paper or frozen.")]
 LayerFilter = Annotated[str | None, typer.Option(help="Only this layer: a number or module path.")]
 ConceptsFilter = Annotated[
     str | None, typer.Option(help="Only runs with all of these concepts: a,b,c.")

@@ -45,14 +45,16 @@ def report(
     device: Device = "auto",
     train: Train = False,
 ) -> None:
-    """Write a page of tables and figures that opens offline."""
+    """Write the leaderboard as a page that opens offline, with its figures and records."""
     from cwbench.leaderboard import grouping, sources
     from cwbench.report import images as image_panels
-    from cwbench.report import site
+    from cwbench.report import intake, site, views
     from cwbench.report.palette import Palette
+    from cwbench.report.privacy import without_folders
 
     out = out.expanduser()
-    boards = grouping.group(sources.load(results, published))
+    records, left_out = intake.load(results, published)
+    boards = grouping.group(map(without_folders, records))
     site.check_folder(out)
     if data is not None and not data.expanduser().is_dir():
         raise UserError(f"There is no folder {data}. Give --data the folder of the task's data.")
@@ -61,12 +63,12 @@ def report(
         results, data, runs, sources.split(pair), task, method, backbone, weights, device, train
     )
     palette = Palette(boards)
+    shown = views.views(boards, palette)
     # Whatever a plugin prints must not get beside the page's path.
     with redirect_stdout(sys.stderr):
-        last = (
-            image_panels.part(boards, palette, wanted)
-            if images
-            else site.Part(image_panels.TITLE, [], "Left out, as --no-images asked.")
-        )
-        page = site.write([*site.from_records(boards, palette), last], palette, out)
+        if images:
+            image_panels.add(shown, boards, records, palette, wanted)
+        else:
+            image_panels.leave_out(shown)
+        page = site.write(shown, left_out, out)
     print(page)

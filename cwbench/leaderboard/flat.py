@@ -7,14 +7,17 @@ from typing import Any
 
 from cwbench.leaderboard.grouping import Board, Entry
 from cwbench.leaderboard.headings import printable
-from cwbench.leaderboard.tables import Cell, by_concept, overview
+from cwbench.leaderboard.tables import Cell, Table, by_concept, overview
 
 Flat = dict[str, Any]
 
 
 def rows(board: Board, metrics: Sequence[str] | None = None) -> list[Flat]:
     """A row for each entry, with every metric unless `metrics` names some."""
-    table = overview(board, metrics or board.metrics)
+    return table_rows(board, overview(board, metrics or board.metrics))
+
+
+def table_rows(board: Board, table: Table) -> list[Flat]:
     flat = []
     for row in table.rows:
         best, worst = (row.rank.best, row.rank.worst) if row.rank else (None, None)

@@ -9,6 +9,8 @@ from cwbench.leaderboard.ranks import Rank
 from cwbench.leaderboard.tables import overview
 from cwbench.records import Record
 
+SUITE = ("shapes", "wbc", "planted")
+"""The tasks whose data anyone can have, the quickest first."""
 RULE = (
     "On each task, the methods that have all of these tasks are placed by their mean on its "
     "ranking metric, and equal means share the mean of their places. The order is that of the mean "
@@ -93,18 +95,30 @@ def places(board: Board, metric: str) -> dict[str, Place]:
 def overall(standings: Sequence[Standing]) -> Overall:
     """By `RULE`."""
     counted = [each for each in standings if not each.obstacle]
-    entries = {entry.key: entry for each in counted for entry in each.board.entries}
-    had = [{e.key for e in each.board.entries if e.scores(each.metric)} for each in counted]
-    common = [key for key in entries if all(key in keys for keys in had)]
+    boards = [each.board for each in counted]
+    entries = {entry.key: entry for board in boards for entry in board.entries}
+    common = _common(boards)
     left_out = sorted(entry.label for key, entry in entries.items() if key not in common)
-    if len(common) < 2:
-        return Overall(counted, [], left_out)
+    return Overall(counted, mean_places(boards), left_out)
+
+
+def mean_places(boards: Sequence[Board]) -> list[OverallRow]:
+    """By `RULE`, with a board for each task. Empty unless two methods have them all."""
+    if len(common := _common(boards)) < 2:
+        return []
     by_task = [
-        places(replace(s.board, entries=[e for e in s.board.entries if e.key in common]), s.metric)
-        for s in counted
+        places(replace(b, entries=[e for e in b.entries if e.key in common]), b.headline[0])
+        for b in boards
     ]
-    rows = [OverallRow(entries[key], [each[key] for each in by_task]) for key in common]
-    return Overall(counted, sorted(rows, key=lambda r: (r.mean_place, r.entry.label)), left_out)
+    rows = [OverallRow(entry, [each[key] for each in by_task]) for key, entry in common.items()]
+    return sorted(rows, key=lambda row: (row.mean_place, row.entry.label))
+
+
+def _common(boards: Sequence[Board]) -> dict[str, Entry]:
+    """The entries that have the ranking metric of every board, by key."""
+    had = [{e.key for e in board.entries if e.scores(board.headline[0])} for board in boards]
+    entries = {entry.key: entry for board in boards for entry in board.entries}
+    return {key: entry for key, entry in entries.items() if all(key in keys for keys in had)}
 
 
 def _replaces(own: Record, published: Record) -> bool:

@@ -30,6 +30,10 @@ class Cell:
     """The number of resamplings without a value. With any, there is no interval."""
     seeds_only: bool = False
     """Whether its interval leaves out the choice of photographs."""
+    rank: Rank | None = None
+    """In its column, if that has a better direction."""
+    behind: frozenset[str] = frozenset()
+    """The labels of the rows that are clearly ahead of it in its column."""
 
 
 @dataclass(frozen=True)
@@ -56,6 +60,15 @@ class Table:
     columns: list[Column]
     rows: list[Row]
     notes: list[str]
+
+    def cells(self, metric: str) -> list[tuple[Entry, Cell]]:
+        """The rows that have a value in this column, the best first."""
+        for i, column in enumerate(self.columns):
+            if column.name == metric:
+                sign = 1 if column.direction == "lower" else -1
+                found = [(row.entry, cell) for row in self.rows if (cell := row.cells[i])]
+                return sorted(found, key=lambda pair: sign * pair[1].estimate.value)
+        return []
 
 
 Filled = tuple[Column, list[Sample | None]]
@@ -148,15 +161,16 @@ def _table(
     cells: list[list[Cell | None]] = []
     ranks: dict[int, Rank] = {}
     for column, samples in columns:
-        leaders = []
+        filled = {row: _cell(s, column, protocol) for row, s in enumerate(samples) if s}
         if column.direction != "neither":
             held = contest(samples, protocol, column.direction)
             leaders = held.leaders()
+            for row, cell in filled.items():
+                behind = frozenset(entries[i].label for i in filled if held.ahead[i, row])
+                filled[row] = replace(cell, best=row in leaders, rank=held.rank(row), behind=behind)
             if ranked and not cells:
                 ranks = {row: held.rank(row) for row in held.order}
-        cells.append(
-            [_cell(s, column, protocol, i in leaders) if s else None for i, s in enumerate(samples)]
-        )
+        cells.append(list(map(filled.get, range(len(entries)))))
     unranked = sorted(set(range(len(entries))) - set(ranks), key=lambda i: entries[i].label)
     rows = [
         Row(entries[i], [column[i] for column in cells], ranks.get(i)) for i in [*ranks, *unranked]
@@ -164,9 +178,9 @@ def _table(
     return Table(heading, protocol, [column for column, _ in columns], rows, notes)
 
 
-def _cell(sample: Sample, column: Column, protocol: Protocol, best: bool) -> Cell:
+def _cell(sample: Sample, column: Column, protocol: Protocol) -> Cell:
     if column.beside:
         return Cell(Estimate(sample.mean), len(sample.seeds))
     estimate = over_seeds(sample, protocol)
     seeds_only = estimate.low is not None and sample.replicates is None and not sample.stated
-    return Cell(estimate, len(sample.seeds), best, sample.undefined, seeds_only)
+    return Cell(estimate, len(sample.seeds), undefined=sample.undefined, seeds_only=seeds_only)

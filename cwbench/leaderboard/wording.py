@@ -5,6 +5,7 @@ from cwbench.leaderboard.tables import REFERENCES, Cell, Column, Row, Table
 from cwbench.records.statistics import Estimate
 
 ARROWS = {"higher": "↑", "lower": "↓", "neither": ""}
+MARK = "Marked *: no row is clearly ahead of it, nor of any better value."
 
 
 def numbers(estimate: Estimate, digits: int = 3, sign: str = "") -> list[str]:
@@ -53,10 +54,27 @@ def has_facts(table: Table) -> bool:
 
 def legend(table: Table) -> list[str]:
     """Sentences that explain what the table shows."""
+    ranked = sum(row.rank is not None for row in table.rows) > 1
+    marked = any(cell and cell.best for row in table.rows for cell in row.cells)
+    sentences = {
+        "A row is clearly ahead of another if the interval of their paired difference, widened "
+        "for the number of pairs, excludes 0; without an interval it never is.": ranked or marked,
+        "Rank: the places left open by the rows clearly ahead and clearly behind.": ranked,
+        MARK: marked,
+        "Observed: the network (frozen or trained), the supervision (none, labels or pairs), and "
+        "the axes for each concept.": has_facts(table),
+        "An oracle chose on the test set.": any(row.entry.newest.oracle for row in table.rows),
+    }
+    for column in table.columns:
+        if column.beside:
+            meaning = REFERENCES[column.beside][column.name]
+            sentences[f"Beside {column.beside}, {column.name} is {meaning}."] = True
+    return about_intervals(table) + [sentence for sentence, applies in sentences.items() if applies]
+
+
+def about_intervals(table: Table) -> list[str]:
     cells = [cell for row in table.rows for cell in row.cells if cell]
     intervals = any(cell.estimate.low is not None for cell in cells)
-    ranked = sum(row.rank is not None for row in table.rows) > 1
-    marked = any(cell.best for cell in cells)
     seeds_only = ", ".join(
         column.name
         for i, column in enumerate(table.columns)
@@ -69,18 +87,7 @@ def legend(table: Table) -> list[str]:
         ),
         f"Over seeds only: {seeds_only}.": bool(seeds_only),
         "A single seed leaves out the noise of training.": any(c.seeds == 1 for c in cells),
-        "A row is clearly ahead of another if the interval of their paired difference, widened "
-        "for the number of pairs, excludes 0; without an interval it never is.": ranked or marked,
-        "Rank: the places left open by the rows clearly ahead and clearly behind.": ranked,
-        "Marked *: no row is clearly ahead of it, nor of any better value.": marked,
-        "Observed: the network (frozen or trained), the supervision (none, labels or pairs), and "
-        "the axes for each concept.": has_facts(table),
-        "An oracle chose on the test set.": any(row.entry.newest.oracle for row in table.rows),
     }
-    for column in table.columns:
-        if column.beside:
-            meaning = REFERENCES[column.beside][column.name]
-            sentences[f"Beside {column.beside}, {column.name} is {meaning}."] = True
     return [sentence for sentence, applies in sentences.items() if applies]
 
 

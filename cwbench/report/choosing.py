@@ -106,6 +106,7 @@ def prominence(board: Board) -> tuple:
         record.recipe,
         record.protocol == "fair",
         len(board.entries),
+        len(board.records),
         record.setup.layer_number or 0,
         len(record.setup.concepts),
     )

@@ -1,101 +1,56 @@
-"""Purity and accuracy with their intervals: against each other, by layer and by concept count."""
+"""Estimates with their intervals, side by side: by layer, by number of concepts, by concept."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from statistics import fmean
 
-import numpy as np
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
-from matplotlib.lines import Line2D
-
-from cwbench.leaderboard.flat import Flat
 from cwbench.leaderboard.grouping import Board, Entry, partition
 from cwbench.leaderboard.headings import labels, layer_name
-from cwbench.records.statistics import Estimate, over_seeds
-from cwbench.report.exhibit import SLANTED, Exhibit, Exhibits, grid, legend, short
-from cwbench.report.palette import SHARED, Palette, Style
+from cwbench.records.statistics import Estimate
+from cwbench.report.charts import axes, marks, svg
+from cwbench.report.exhibit import Exhibit, Exhibits, about_bars, ends, estimate, fields
+from cwbench.report.palette import SHARED, Palette
+from cwbench.report.scatter import PURITY
 
-PURITY = "purity_auc"
-INTERVALS = {
-    "fair": "Bars: 95% intervals over photographs and seeds.",
-    "frozen": "Bars: 95% intervals over photographs and seeds.",
-    "paper": "Bars: one standard deviation over five parts of the test set.",
-}
 _MOST_CONCEPTS = 23
-LEGEND_INCHES = 2.0
+_MOST_LINES = 5
+_LARGE, _SMALL = (480, 330), (320, 230)
 
 
 @dataclass(frozen=True)
 class Series:
-    """One method's estimates, by the index of a board or a concept."""
+    """A method's estimates, by the index of a board or a concept."""
 
     label: str
-    style: Style
+    style: marks.Style
     points: dict[int, Estimate]
-
-
-def estimate(entry: Entry, metric: str, concept: str | None = None) -> Estimate | None:
-    sample = entry.sample(metric, concept)
-    return over_seeds(sample, entry.newest.rules) if sample else None
-
-
-def fields(name: str, found: Estimate) -> Flat:
-    return {name: found.value, f"{name}_low": found.low, f"{name}_high": found.high}
-
-
-def purity_against_accuracy(board: Board, palette: Palette) -> Exhibits:
-    accuracy = _accuracy([board])
-    points = [
-        (entry, x, y)
-        for entry in board.entries
-        if (x := estimate(entry, accuracy)) and (y := estimate(entry, PURITY))
-    ]
-    if not points:
-        return
-    figure, (axes,) = grid(1, 4.6, _height(len(points), 3.4), margin=LEGEND_INCHES)
-    for entry, x, y in points:
-        style = palette[entry]
-        axes.hlines(y.value, *_ends(x), style["color"], linewidth=0.8, alpha=0.5)
-        axes.vlines(x.value, *_ends(y), style["color"], linewidth=0.8, alpha=0.5)
-        axes.plot(x.value, y.value, **style)
-    axes.set(xlabel=f"accuracy ({accuracy})", ylabel="purity (AUC)")
-    axes.grid()
-    points.sort(key=lambda point: -point[2].value)
-    add_legend(figure, [Series(entry.label, palette[entry], {}) for entry, *_ in points])
-    rows = [{"method": e.label} | fields(accuracy, x) | fields(PURITY, y) for e, x, y in points]
-    caption = (
-        "Up and to the right is better. Methods that leave it frozen share a network's accuracy."
-    )
-    caption += f" {INTERVALS[board.example.protocol]}"
-    yield Exhibit("purity-against-accuracy", "Purity against accuracy", caption, figure, rows)
+    methods: Sequence[str]
+    """The labels of all that it stands for."""
+    shown: bool = True
+    """Until the reader chooses."""
 
 
 def purity_by_layer(family: Sequence[Board], palette: Palette) -> Exhibits:
     if not (overall := _series(family, palette, PURITY)):
         return
     concepts = sorted({name for board in family for name in board.concepts(PURITY)})
-    panels: list[tuple[str, str | None, list[Series]]] = [("mean of the concepts", None, overall)]
-    panels += [(name, name, _series(family, palette, PURITY, name)) for name in concepts]
-    layers, shown = [layer_name(board.example) for board in family], panels[: 1 + _MOST_CONCEPTS]
-    figure, places = grid(len(shown), 2.9, 2.5, margin=LEGEND_INCHES)
-    figure.set_figheight(_height(len(overall), figure.get_figheight()))
-    for axes, (title, _, series) in zip(places, shown, strict=True):
-        draw(axes, series, layers, range(len(layers)))
-        axes.set(title=short(title), xlabel="layer")
-        axes.sharey(places[0])
-    places[0].autoscale(axis="y")
-    figure.supylabel("purity (AUC)", fontsize="medium")
-    add_legend(figure, overall)
+    each = {name: _series(family, palette, PURITY, name) for name in concepts}
+    layers = [layer_name(board.example) for board in family]
+    x, places = axes.categories("layer", layers), range(len(layers))
+    panels = [*_zoomed({"Mean of the concepts": overall}, x, PURITY, places, _LARGE), key(overall)]
+    if len(drawn := concepts[:_MOST_CONCEPTS]) > 1:
+        panels += _zoomed({name: each[name] for name in drawn}, x, PURITY, places, _SMALL)
     rows = [
         {"method": one.label, "concept": concept, "layer": layers[at]} | fields(PURITY, point)
-        for _, concept, series in panels
+        for concept, series in [(None, overall), *each.items()]
         for one in series
         for at, point in one.points.items()
     ]
-    caption = f"The paper's Figure 6. Chance is 0.5. {INTERVALS[family[0].example.protocol]}"
-    if len(shown) < len(panels):
+    caption = f"Chance is 0.5. {_about_lines(family, 'layer')}"
+    if len(drawn) < len(concepts):
         caption += f" The first {_MOST_CONCEPTS} concepts are drawn; the CSV has all."
-    yield Exhibit("purity-by-layer", "Purity by layer", caption, figure, rows)
+    yield Exhibit("purity-by-layer", "Purity by layer", caption, svg.Drawing(panels, 960), rows)
 
 
 def accuracy_by_layer(family: Sequence[Board], palette: Palette) -> Exhibits:
@@ -113,7 +68,7 @@ def accuracy_by_concept_count(family: Sequence[Board], palette: Palette) -> Exhi
 def _accuracy_by(
     what: str, family: Sequence[Board], palette: Palette, ticks: list[str], places: Sequence[int]
 ) -> Exhibits:
-    accuracy = _accuracy(family)
+    accuracy = "top1" if any("top1" in board.metrics for board in family) else "balanced_accuracy"
     if not (series := _series(family, palette, accuracy)):
         return
     # Methods that read one network share a line, though some were not run at every point.
@@ -122,11 +77,9 @@ def _accuracy_by(
         longest,
         lambda one: next(s.label for s in longest if one.points.items() <= s.points.items()),
     )
-    merged = [_together(same, grey=same is max(alike, key=len)) for same in alike]
-    figure, (axes,) = grid(1, 4.6, _height(len(merged), 3.2), margin=LEGEND_INCHES)
-    draw(axes, merged, ticks, places)
-    axes.set(xlabel=what, ylabel=f"accuracy ({accuracy})")
-    add_legend(figure, merged)
+    merged = [_together(same, largest=same is max(alike, key=len)) for same in alike]
+    x, plots = axes.categories(what, ticks), {"The network's accuracy": merged}
+    panels = [*_zoomed(plots, x, accuracy, places, _LARGE), key(merged)]
     rows = [
         {"method": one.label, what: ticks[places[at]]}
         | {"concepts": ",".join(family[at].example.setup.concepts)}
@@ -134,75 +87,126 @@ def _accuracy_by(
         for one in series
         for at, point in one.points.items()
     ]
-    caption = f"The paper's supplement B. {INTERVALS[family[0].example.protocol]}"
+    caption = _about_lines(family, what)
     for same in alike:
         if len(same) > 1:
-            caption += f" One line stands for {', '.join(one.label for one in same)}."
+            names = ", ".join(one.label for one in same)
+            caption += f" These have one line, since they agree wherever they were run: {names}."
     name = f"accuracy-by-{what.replace(' ', '-')}"
-    yield Exhibit(name, f"Accuracy by {what}", caption, figure, rows)
+    yield Exhibit(name, f"Accuracy by {what}", caption, svg.Drawing(panels), rows)
 
 
-def draw(
-    axes: Axes, series: Sequence[Series], ticks: list[str], places: Sequence[int], join: bool = True
-) -> None:
-    """Point i goes at the tick `places[i]`. A line joins the means at the ticks."""
-    step = min(0.12, (0.4 if join else 0.8) / max(len(series), 1))
+def _zoomed(
+    plots: Mapping[str, list[Series]],
+    x: axes.Scale,
+    metric: str,
+    places: Sequence[int],
+    size: svg.Point,
+) -> list[svg.Panel]:
+    """Panels on one scale, which fits the methods that are shown at first.
+
+    If others lie outside it, each panel has a twin on a wider scale, for when one is chosen.
+    """
+    every = [one for series in plots.values() for one in series]
+    near = axes.linear(metric, span([one for one in every if one.shown] or every))
+    inside = [near.low <= min(span([one])) and max(span([one])) <= near.high for one in every]
+    far = sorted(
+        {m for one, fits in zip(every, inside, strict=True) for m in one.methods if not fits}
+    )
+    wide, panels = axes.linear(metric, span(every)), []
+    for heading, series in plots.items():
+        close = [one for one in series if one.methods[0] not in far]
+        panels.append(replace(plot(close, x, near, places, heading, size).panel, unless=far))
+        if far:
+            twin = plot(series, x, wide, places, heading, size).panel
+            panels.append(replace(twin, methods=far, optional=True))
+    return panels
+
+
+def plot(
+    series: Sequence[Series],
+    x: axes.Scale,
+    y: axes.Scale,
+    places: Sequence[int],
+    heading: str,
+    size: svg.Point,
+    join: bool = True,
+) -> axes.Frame:
+    """Point i goes at the tick `places[i]`. Lines join the means at neighbouring ticks only."""
+    frame = axes.Frame(x, y, size, heading)
+    step = min(0.1, (0.4 if join else 0.8) / max(len(series), 1))
     for number, one in enumerate(series):
-        shift, colour = step * (number - (len(series) - 1) / 2), one.style["color"]
-        x = np.array([places[at] for at in one.points]) + shift
-        y = np.array([point.value for point in one.points.values()])
-        low, high = np.array([_ends(point) for point in one.points.values()]).T
-        axes.vlines(x, low, high, colour, linewidth=0.8, alpha=0.6)
-        if join:
-            means = [y[x == place].mean() for place in np.unique(x)]
-            axes.plot(np.unique(x), means, **one.style)[0].set(marker="", linewidth=1.1)
-        size = 0.8 * one.style["markersize"]
-        axes.plot(x, y, **one.style)[0].set(linestyle="", markersize=size)
-    slant = {} if sum(map(len, ticks)) <= 32 else SLANTED
-    axes.set_xticks(range(len(ticks)), list(map(short, ticks)), **slant)
-    axes.set_xlim(-0.5, len(ticks) - 0.5)
-    axes.grid(axis="y")
+        shift, parts = step * (number - (len(series) - 1) / 2), []
+        ticks = partition(sorted(one.points, key=places.__getitem__), places.__getitem__)
+        means = [(places[same[0]], fmean(one.points[at].value for at in same)) for same in ticks]
+        for pair in pairwise(means if join else ()):
+            if pair[1][0] - pair[0][0] == 1:
+                parts.append(one.style.join([frame.at(tick + shift, mean) for tick, mean in pair]))
+        for at, point in one.points.items():
+            parts.append(one.style.bar(*(frame.at(places[at] + shift, end) for end in ends(point))))
+            parts.append(one.style.mark(frame.at(places[at] + shift, point.value), 6))
+        frame.add(svg.of_methods(one.methods, *parts, shown=one.shown))
+    return frame
 
 
-def add_legend(figure: Figure, series: Sequence[Series]) -> None:
-    handles = [Line2D([], [], linewidth=1.1, **one.style) for one in series]
-    legend(figure, handles, [one.label for one in series])
+def key(series: Sequence[Series]) -> svg.Panel:
+    return marks.key([marks.Keyed(one.label, one.style, one.methods, one.shown) for one in series])
+
+
+def span(series: Sequence[Series]) -> list[float]:
+    return [end for one in series for point in one.points.values() for end in ends(point)]
+
+
+def methods_of(family: Sequence[Board]) -> dict[str, dict[int, Entry]]:
+    """By label, each method's entries by the index of their board."""
+    placed = [(at, entry) for at, board in enumerate(family) for entry in board.entries]
+    methods = partition(placed, lambda pair: pair[1].key)
+    names = labels([pairs[0][1].newest for pairs in methods])
+    return dict(sorted(zip(names, map(dict, methods), strict=True)))
 
 
 def _series(
     family: Sequence[Board], palette: Palette, metric: str, concept: str | None = None
 ) -> list[Series]:
-    placed = [(at, entry) for at, board in enumerate(family) for entry in board.entries]
-    methods = partition(placed, lambda pair: pair[1].key)
-    names = labels([pairs[0][1].newest for pairs in methods])
-    series = [
-        Series(
-            name,
-            palette[pairs[0][1]],
-            {at: found for at, entry in pairs if (found := estimate(entry, metric, concept))},
-        )
-        for name, pairs in zip(names, methods, strict=True)
-    ]
-    return sorted((one for one in series if one.points), key=lambda one: one.label)
+    methods = methods_of(family)
+    series, shown = [], _few(methods)
+    for label, entries in methods.items():
+        points = {at: found for at, e in entries.items() if (found := estimate(e, metric, concept))}
+        if points:
+            series.append(
+                Series(label, palette[entries[min(entries)]], points, [label], label in shown)
+            )
+    return series
 
 
-def _together(same: Sequence[Series], grey: bool) -> Series:
+def _few(methods: Mapping[str, Mapping[int, Entry]]) -> set[str]:
+    """More lines would tangle. First come the longest, and of those the purest of each family."""
+
+    def purity(label: str) -> float:
+        scores = [s.value for e in methods[label].values() for s in e.scores(PURITY).values()]
+        return fmean(scores or [0])
+
+    best = sorted(methods, key=lambda label: (-len(methods[label]), -purity(label)))
+    families = partition(best, lambda label: next(iter(methods[label].values())).newest.family)
+    turns = [(-len(methods[label]), turn, label) for f in families for turn, label in enumerate(f)]
+    return {label for *_, label in sorted(turns)[:_MOST_LINES]}
+
+
+def _together(same: Sequence[Series], largest: bool) -> Series:
     first, *others = same
     if not others:
         return first
-    label = f"{first.label} and {len(others)} more"
-    return Series(label, SHARED if grey else first.style, first.points)
+    methods, shown = [one.label for one in same], any(one.shown for one in same)
+    if largest:
+        return Series(f"shared by {len(same)} methods", SHARED, first.points, methods, shown)
+    return Series(
+        f"{first.label} and {len(others)} more", first.style, first.points, methods, shown
+    )
 
 
-def _accuracy(boards: Sequence[Board]) -> str:
-    return "top1" if any("top1" in board.metrics for board in boards) else "balanced_accuracy"
-
-
-def _ends(found: Estimate) -> tuple[float, float]:
-    if found.low is None or found.high is None:
-        return found.value, found.value
-    return found.low, found.high
-
-
-def _height(legend_lines: int, least: float) -> float:
-    return max(least, 0.2 * legend_lines + 0.3)
+def _about_lines(family: Sequence[Board], what: str) -> str:
+    return (
+        f"Each {what} has runs of its own. A line joins neighbours on the axis only, so a gap "
+        f"means that the method was not run there. "
+        f"{about_bars([entry for board in family for entry in board.entries])}"
+    )

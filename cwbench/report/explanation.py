@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from cwbench.leaderboard.headings import printable
-from cwbench.report.exhibit import short
+from cwbench.report.charts.svg import short
 from cwbench.report.viewer import Viewer, visible
 from cwbench.support.errors import UserError
 

@@ -5,14 +5,17 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from cwbench.leaderboard.grouping import Board
+from cwbench.leaderboard.headings import layer_name
 from cwbench.records import Record
 from cwbench.report import choosing
+from cwbench.report.exhibit import Absent
 from cwbench.report.palette import Palette
-from cwbench.report.site import Part, Section
+from cwbench.report.views import Group, View, name_for
 from cwbench.support import cache
+from cwbench.support.console import say
 from cwbench.support.errors import UserError
 
-TITLE = "What the axes see"
+_TITLE = "What the axes see"
 
 
 @dataclass(frozen=True)
@@ -31,14 +34,24 @@ class Wanted:
     train: bool
 
 
-def part(boards: Sequence[Board], palette: Palette, wanted: Wanted) -> Part:
+def leave_out(views: Sequence[View]) -> None:
+    reason = "This page was made from the records alone, without the tasks' images."
+    for view in views:
+        view.sheets[0].groups[0].sources.append(iter([Absent(_TITLE, reason)]))
+
+
+def add(
+    views: Sequence[View],
+    boards: Sequence[Board],
+    records: Sequence[Record],
+    palette: Palette,
+    wanted: Wanted,
+) -> None:
+    """Put the panels under their runs' tables. `records` still have their folders."""
+    sheets = {sheet.heading: sheet for view in views for sheet in view.sheets if not sheet.across}
     if not _worth_trying(boards, wanted):
-        return Part(
-            TITLE,
-            [],
-            "The image panels need the task's data and the trained networks, which records do not "
-            "hold. Add --data DIR, and --train unless the runs were made on this machine.",
-        )
+        say("For the image panels, add --data DIR, and --train unless the runs were made here.")
+        return leave_out(views)
     from cwbench.plugins.registry import METHODS, TASKS
     from cwbench.report.panels import Panels
     from cwbench.runner.fitted import Fitted
@@ -49,19 +62,17 @@ def part(boards: Sequence[Board], palette: Palette, wanted: Wanted) -> Part:
     task = wanted.task and TASKS.load(wanted.task).name
     method = wanted.method and METHODS.load(wanted.method).name
     if wanted.runs:
-        choices, note = choosing.by_id(boards, wanted.runs), ""
+        choices = choosing.by_id(boards, wanted.runs)
     else:
         choices = choosing.by_default([b for b in boards if task in (None, b.example.task)], method)
-        note = (
-            "To bound the cost, each task shows one table, the one with the most methods, and from "
-            f"it {'the method asked for' if method else 'the purest method of each family'}, at "
-            "its lowest seed. Choose others with --run ID or --method NAME."
-        )
     if not choices:
         raise UserError("No record has that --task and --method. `cwbench leaderboard` shows them.")
     pair = _pair(wanted.pair, [name for c in choices for name in c.record.setup.concepts])
 
-    def open_run(record: Record) -> Fitted:
+    whole = {record.run_id: record for record in records}
+
+    def open_run(shown: Record) -> Fitted:
+        record = whole[shown.run_id]
         given = Given(
             task=wanted.task if record.task == task else None,
             method=wanted.method if record.method == method else None,
@@ -72,16 +83,13 @@ def part(boards: Sequence[Board], palette: Palette, wanted: Wanted) -> Part:
         )
         return reopen(record, wanted.data, choosing.checkpoint(wanted.results, record), given)
 
-    sections = [
-        Section(
-            f"{choice.entry.label}, seed {choice.record.seed}: {choice.board.heading}",
-            choice.record,
-            [Panels(choice, palette[choice.entry], open_run, pair).draw()],
-            note=f"Run {choice.record.run_id}.",
-        )
-        for choice in choices
-    ]
-    return Part(TITLE, sections, note)
+    for choice in choices:
+        run = choice.record
+        who = f"{choice.entry.label}, seed {run.seed}"
+        name = name_for(run, f"{who}: {choice.board.heading}", False, layer_name(run))
+        panels = Panels(choice, palette[choice.entry].colour, open_run, pair).draw()
+        group = Group(f"{_TITLE}: {who}", f"figures/{name}", [panels])
+        sheets[choice.board.heading].groups.append(group)
 
 
 def _worth_trying(boards: Sequence[Board], wanted: Wanted) -> bool:

@@ -2,26 +2,19 @@
 
 import numpy as np
 from matplotlib.colors import LogNorm, Normalize
-from matplotlib.ticker import LogLocator
 
 from cwbench.leaderboard.grouping import Board
-from cwbench.report.curves import (
-    INTERVALS,
-    LEGEND_INCHES,
-    Series,
-    add_legend,
-    draw,
-    estimate,
-    fields,
-)
-from cwbench.report.exhibit import Absent, Exhibit, Exhibits, grid, short
-from cwbench.report.matrices import FIRST_SEED, Detailed, detailed, heat_map
+from cwbench.report import curves
+from cwbench.report.charts import axes, svg
+from cwbench.report.charts.heat import Colours, heat_map
+from cwbench.report.charts.marks import Style
+from cwbench.report.exhibit import Absent, Exhibit, Exhibits, about_bars, estimate, fields
+from cwbench.report.matrices import FIRST_SEED, Detailed, detailed
 from cwbench.report.palette import Palette
 from cwbench.support.files import slug
 
 _MOST_CLASSES = 14
 _SIGNIFICANT = 0.05
-_PLAIN = "{x:.3g}"  # A logarithmic axis would write its ticks as formulas.
 _ACCOUNTS = {
     "tcav_score": "The share of a class's images whose logit rises along the concept's vector: "
     "0.5 means no lean either way.",
@@ -33,10 +26,7 @@ _ACCOUNTS = {
 def unmeasured(board: Board) -> Exhibits:
     if names := [n for n in ("importance", "axis_importance") if n not in board.metrics]:
         names += ["attribution"] * ("attribution" not in board.metrics)
-        reason = (
-            f"Not measured. Repeat the runs with --metrics {','.join(names)}: "
-            "the metrics that they have are kept."
-        )
+        reason = f"It was not measured. Add --metrics {','.join(names)} to the runs' commands."
         yield Absent("Importance" if "importance" in names else "Importance of all axes", reason)
 
 
@@ -47,31 +37,25 @@ def overall(board: Board, palette: Palette) -> Exhibits:
     for entry in board.entries:
         found = (estimate(entry, "importance", concept) for concept in concepts)
         if points := {at: point for at, point in enumerate(found) if point}:
-            series.append(Series(entry.label, palette[entry], points))
-    width = min(12, 2 + len(concepts) * max(0.5, 0.1 * len(series)))
-    figure, (axes,) = grid(1, width, max(3.2, 0.2 * len(series) + 0.3), margin=LEGEND_INCHES)
-    axes.axhline(1, color="0.4", linewidth=0.8)
-    for band in range(1, len(concepts), 2):
-        axes.axvspan(band - 0.5, band + 0.5, color="0.96", zorder=0)
-    draw(axes, series, concepts, range(len(concepts)), join=False)
-    values = [point.value for one in series for point in one.points.values()]
-    if min(values) > 0 and max(values) > 3:
-        axes.set_yscale("log")
-        axes.yaxis.set(major_locator=LogLocator(subs=(1, 2, 5)), major_formatter=_PLAIN)
-        axes.minorticks_off()
-    axes.set_ylabel("importance")
-    add_legend(figure, series)
+            series.append(curves.Series(entry.label, palette[entry], points, [entry.label]))
+    values = [1, *curves.span(series)]
+    scale = axes.logarithmic if min(values) > 0 and max(values) > 3 else axes.linear
+    x, y = axes.categories("concept", concepts), scale("importance", values)
+    size = min(900, 200 + len(concepts) * max(40, 7 * len(series))), 330
+    frame = curves.plot(series, x, y, range(len(concepts)), "Over all classes", size, join=False)
+    frame.level(1)
+    drawing = svg.Drawing([frame.panel, curves.key(series)], 1160)
     rows = [
         {"method": one.label, "concept": concepts[at]} | fields("importance", point)
         for one in series
         for at, point in one.points.items()
     ]
     caption = (
-        "The paper's Equation 10: the class-balanced cross-entropy with the concept's axis "
+        "The CW paper's Equation 10: the class-balanced cross-entropy with the concept's axis "
         "permuted over the test set, over that without. At 1 the network does not use the axis; "
-        f"the concept may still reach it by others. {INTERVALS[board.example.protocol]}"
+        f"the concept may still reach it by others. {about_bars(board.entries)}"
     )
-    yield Exhibit("importance", "Concept importance", caption, figure, rows)
+    yield Exhibit("importance", "Concept importance", caption, drawing, rows)
 
 
 def per_class(board: Board) -> Exhibits:
@@ -84,62 +68,63 @@ def per_class(board: Board) -> Exhibits:
     ranks = sum((-matrix.max(1)).argsort().argsort() for matrix in matrices)
     shown = np.sort(np.argsort(ranks, kind="stable")[:_MOST_CLASSES])
     names = [classes[row] for row in shown]
-    width = 0.5 + 0.33 * min(matrices[0].shape[1], 24)
-    figure, places = grid(len(found), max(width, 1.8), 1.2 + 0.2 * len(shown), margin=2.2)
-    scale, rows = LogNorm(1, max(1.1, *(m[shown].max() for m in matrices)), clip=True), []
-    for axes, one, matrix in zip(places, found, matrices, strict=True):
+    colours = Colours(LogNorm(1, max(1.1, *(m[shown].max() for m in matrices)), clip=True))
+    panels, rows = [], []
+    for one, matrix in zip(found, matrices, strict=True):
         concepts = one.record.setup.concepts
-        image = heat_map(axes, matrix[shown], names, concepts, scale)
-        axes.set_title(short(one.title))
-        axes.tick_params(labelleft=axes.get_subplotspec().is_first_col())  # type: ignore[union-attr]
+        panels.append(one.owns(heat_map(one.title, matrix[shown], names, concepts, colours)))
         rows += one.rows(
             [
                 {"class": classes[i], "concept": concepts[j], "importance": value}
                 for (i, j), value in np.ndenumerate(matrix)
             ]
         )
-    ticks = np.geomspace(1, scale.vmax or 1, 5)
-    bar = figure.colorbar(
-        image, ax=places, label="importance", ticks=ticks, format=_PLAIN, aspect=40
-    )
-    bar.minorticks_off()
+    drawing = svg.Drawing([*panels, colours.bar("importance")], 1160)
     caption = (
-        "The paper's Figure 8: the same ratio, of the balanced binary cross-entropy of one class. "
+        "The CW paper's Figure 8: the balanced binary cross-entropy of one class with the "
+        "concept's axis permuted, over that without. "
         f"{FIRST_SEED}{_selection(len(shown), len(classes))}"
     )
-    yield Exhibit("importance-per-class", "Concept importance per class", caption, figure, rows)
+    yield Exhibit("importance-per-class", "Concept importance per class", caption, drawing, rows)
 
 
 def all_axes(board: Board, palette: Palette) -> Exhibits:
     if not (found := detailed(board, "axis_importance", "axes")):
         return
-    figure, places = grid(len(found), 2.7, 2.3)
-    rows = []
-    for axes, one in zip(places, found, strict=True):
+    panels, rows = [], []
+    for one in found:
         values, concepts = np.array(one.details["axes"], float), one.record.setup.concepts
         own = dict(zip(concepts, one.details["concepts"], strict=False))
-        ordered = np.sort(values)[::-1]
-        axes.plot(np.arange(1, len(values) + 1), ordered, color="0.5", linewidth=1)
-        ranks = [1 + (values > value).sum() for value in own.values()]
-        axes.plot(ranks, list(own.values()), **palette[one.entries[0]])[0].set(linestyle="")
-        leading = sorted(own, key=own.__getitem__, reverse=True)[:5]
-        lines = [f"top channel ({values.argmax()})  {values.max():.2f}"]
-        lines += [f"{short(name)}  {own[name]:.2f}" for name in leading]
-        text = axes.text(1, 1, "\n".join(lines), size=7.5, ha="right", va="top")
-        text.set(transform=axes.transAxes, in_layout=False)
-        axes.set(title=short(one.title), xlabel="rank among the channels")
+        panels.append(one.owns(_ranked_channels(one.title, values, own, palette[one.entries[0]])))
         owner = {axis: name for name, own in one.details["named"].items() for axis in own}
         rows += one.rows(
             [{"axis": i, "concept": owner.get(i), "importance": v} for i, v in enumerate(values)]
             + [{"axis": None, "concept": name, "importance": v} for name, v in own.items()]
         )
-    figure.supylabel("importance", fontsize="medium")
     caption = (
-        "The paper's supplement F.5. Line: the importance of every channel, on "
+        "The CW paper's supplement F.5. Line: the importance of every channel, on "
         f"{found[0].details['images']} test images drawn evenly from the classes. Markers: the "
         f"concepts on the same images, at the rank that they would take. {FIRST_SEED}"
     )
-    yield Exhibit("importance-of-all-axes", "Importance of all axes", caption, figure, rows)
+    title = "Importance of all axes"
+    yield Exhibit("importance-of-all-axes", title, caption, svg.Drawing(panels), rows)
+
+
+def _ranked_channels(
+    heading: str, values: np.ndarray, own: dict[str, float], style: Style
+) -> svg.Panel:
+    """`values`: (channels,) importances. `own`: those of the concepts."""
+    x = axes.linear("rank among the channels", [1, len(values) + 1])
+    frame = axes.Frame(x, axes.linear("importance", [*values, *own.values()]), (320, 240), heading)
+    ordered = enumerate(np.sort(values)[::-1], 1)
+    frame.add(svg.line([frame.at(*point) for point in ordered], svg.MUTED))
+    frame.add(*(style.mark(frame.at(1 + (values > v).sum(), v), 7) for v in own.values()))
+    leading = sorted(own, key=own.__getitem__, reverse=True)[:5]
+    lines = [f"top channel ({values.argmax()}): {values.max():.2f}"]
+    lines += [f"{svg.short(name)}: {own[name]:.2f}" for name in leading]
+    for number, words in enumerate(lines):
+        frame.add(svg.text(words, frame.right, frame.top + 8 + 14 * number, "end", font_size=11))
+    return frame.panel
 
 
 def attribution(board: Board) -> Exhibits:
@@ -163,12 +148,11 @@ def _account(one: Detailed) -> Exhibit:
         caption += f" Starred: p ≤ {_SIGNIFICANT}, not corrected for the number of tests."
     lean = abs(tables[first] - 0.5 * (first == "tcav_score")).max(1)
     shown = np.sort(np.lexsort((-lean, -marks.sum(1)))[: 3 * _MOST_CLASSES])
-    figure, (axes,) = grid(1, 2.8 + 0.45 * min(len(columns), 24), 1.2 + 0.19 * len(shown))
     scale = Normalize(min(0, matrix.min()), max(1, matrix.max()))
-    colours = "RdBu" if first == "tcav_score" else "Blues"
+    colours = Colours(scale, "RdBu" if first == "tcav_score" else "Blues")
     names = [classes[row] for row in shown]
-    image = heat_map(axes, matrix[shown], names, columns, scale, colours, marks[shown])
-    figure.colorbar(image, label=short(first), aspect=40)
+    panel = heat_map(one.title, matrix[shown], names, columns, colours, marks[shown])
+    drawing = svg.Drawing([panel, colours.bar(first)])
     rows = one.rows(
         [
             {
@@ -185,7 +169,7 @@ def _account(one: Detailed) -> Exhibit:
     )
     caption += f" Seed {one.record.seed}.{_selection(len(shown), len(classes))}"
     name = f"attribution-{slug(one.record.method)}-{one.entries[0].key[:6]}"
-    return Exhibit(name, f"Attribution by {one.title}", caption, figure, rows)
+    return Exhibit(name, f"Attribution by {one.title}", caption, drawing, rows)
 
 
 def _selection(shown: int, classes: int) -> str:

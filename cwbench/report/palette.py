@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable
 from itertools import cycle
-from typing import Any
 
 from cwbench.leaderboard.grouping import Board, Entry, partition
+from cwbench.report.charts.marks import Style
 
 # Mostly Okabe and Ito's colours and Paul Tol's: cool for post-hoc methods, warm for intrinsic ones.
 # So many colours are not distinct to every reader, so the marker alone tells the method too.
@@ -36,17 +36,14 @@ _BUILT_IN: dict[str, tuple[str, object]] = {
 }
 _OTHER_COLOURS = ("#AA4499", "#664400", "#EE3377", "#225555", "#7777DD")
 _OTHER_MARKERS = ("d", "1", "x", "H", "+", "2", "8")
-_VARIANTS = (("full", "-"), ("none", "--"), ("left", ":"), ("bottom", "-."), ("right", "--"))
+_DASHES = (None, "5 3", "1.5 2.5", "7 3 1.5 3", "10 4")
 
-Style = dict[str, Any]
-"""Keywords of a matplotlib line."""
-
-SHARED: Style = {"color": "#555555", "marker": ".", "markersize": 10}
+SHARED = Style("#555555")
 """For a network that several methods read."""
 
 
 class Palette:
-    """A method's other settings keep its colour and marker, and differ in fill and dashes."""
+    """A method's other settings keep its colour and marker, but are hollow and dashed."""
 
     def __init__(self, boards: Iterable[Board]) -> None:
         entries = {entry.key: entry for board in boards for entry in board.entries}
@@ -57,14 +54,8 @@ class Palette:
             record = variants[0].newest
             built_in = None if record.origin else _BUILT_IN.get(record.method)
             colour, marker = built_in or next(others)
-            for entry, (fill, dashes) in zip(variants, cycle(_VARIANTS)):
-                self._styles[entry.key] = {
-                    "color": colour,
-                    "marker": marker,
-                    "markersize": 10 if marker == "*" else 8 if isinstance(marker, tuple) else 6,
-                    "fillstyle": fill,
-                    "linestyle": dashes,
-                }
+            for entry, dashes in zip(variants, cycle(_DASHES)):
+                self._styles[entry.key] = Style(colour, marker, dashes is not None, dashes)
 
     def __getitem__(self, entry: Entry) -> Style:
         return self._styles[entry.key]

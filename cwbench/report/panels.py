@@ -12,12 +12,13 @@ from torch.nn.functional import interpolate
 
 from cwbench.leaderboard.headings import layer_name
 from cwbench.records import Record
+from cwbench.report.charts.svg import short
 from cwbench.report.choosing import Choice
-from cwbench.report.exhibit import Absent, Exhibit, Exhibits, short
-from cwbench.report.palette import Style
+from cwbench.report.exhibit import Absent, Exhibit, Exhibits
+from cwbench.report.photographs import Photographs, styled
 from cwbench.report.viewer import Viewer, visible
 from cwbench.runner.fitted import Fitted
-from cwbench.support.console import say, track
+from cwbench.support.console import say, track, warn
 from cwbench.support.errors import UserError
 
 _TOP = 10
@@ -35,16 +36,20 @@ _FIELD = (
 @dataclass(frozen=True)
 class Panels:
     choice: Choice
-    style: Style
+    colour: str
     open_run: Callable[[Record], Fitted]
     pair: Sequence[str]
     """The two concepts of the grid and the trajectory. Empty: the run's first two."""
 
     def draw(self) -> Exhibits:
+        with styled():  # It holds while the caller saves each exhibit.
+            yield from self._exhibits()
+
+    def _exhibits(self) -> Exhibits:
         record = self.choice.record
         concepts, unnamed = record.setup.concepts, unnamed_axes(record)
         viewer = Viewer(self._open(record), list(unnamed))
-        caption = f"The paper's Figure 2, among {len(viewer.rows):,} main test images. {_FIELD}"
+        caption = f"The CW paper's Figure 2, among {len(viewer.rows):,} main test images. {_FIELD}"
         if len(concepts) > _MOST_CONCEPTS:
             caption += f" The first {_MOST_CONCEPTS} concepts are shown."
         named = dict(enumerate(concepts[:_MOST_CONCEPTS]))
@@ -53,7 +58,7 @@ class Panels:
         title = "Top images of the most important unnamed axes"
         if unnamed:
             names = [f"axis {axis} ({value:.2f})" for axis, value in unnamed.items()]
-            caption = f"The paper's supplement F.5. In brackets, the axis's importance. {_FIELD}"
+            caption = f"The CW paper's supplement F.5. In brackets, the axis's importance. {_FIELD}"
             top = _top_images(viewer, dict(enumerate(names, len(concepts))))
             yield Exhibit("unnamed-axes", title, caption, *top)
         else:
@@ -84,7 +89,8 @@ class Panels:
             try:
                 fitted = viewer.fitted if record is choice.record else self._open(record)
             except UserError as error:
-                left_out += f" Layer {layer_name(record)} is left out: {error}"
+                warn(f"Layer {layer_name(record)} is left out of the trajectory: {error}")
+                left_out += f" The run at layer {layer_name(record)} could not be reopened."
                 continue
             there = Viewer(fitted, images=_TRAJECTORY_IMAGES)
             columns = [record.setup.concepts.index(name) for name in pair]
@@ -100,12 +106,12 @@ class Panels:
             for concept, value in zip(pair, point, strict=True)
         ]
         caption = (
-            f"The paper's Figure 4: the percentiles, among {len(there.rows)} test images, of each "
-            f"concept's top image at layer {layer_name(choice.record)}. Each numbered layer is a "
-            f"run of its own.{left_out}"
+            f"The CW paper's Figure 4: the percentiles, among {len(there.rows)} test images, of "
+            f"each concept's top image at layer {layer_name(choice.record)}. Each numbered layer "
+            f"is a run of its own.{left_out}"
         )
-        figure = _paths(visible(pixels), paths, pair, layers, self.style)
-        return Exhibit("trajectory", title, caption, figure, rows)
+        figure = _paths(visible(pixels), paths, pair, layers, self.colour)
+        return Exhibit("trajectory", title, caption, Photographs(figure), rows)
 
 
 def unnamed_axes(record: Record) -> dict[int, float]:
@@ -117,7 +123,7 @@ def unnamed_axes(record: Record) -> dict[int, float]:
     return dict(sorted(values, key=lambda pair: -pair[1])[:_UNNAMED_AXES])
 
 
-def _top_images(viewer: Viewer, names: dict[int, str]) -> tuple[Figure, list[dict]]:
+def _top_images(viewer: Viewer, names: dict[int, str]) -> tuple[Photographs, list[dict]]:
     """A row for each of these columns of the viewer."""
     labels = list(map(short, names.values()))
     width = _TOP + 0.3 + 0.09 * max(map(len, labels))
@@ -146,7 +152,7 @@ def _top_images(viewer: Viewer, names: dict[int, str]) -> tuple[Figure, list[dic
     axes.set(xlim=(0.5, _TOP + 0.5), ylim=(len(names) - 0.5, -0.5), xticks=[], frame_on=False)
     axes.set_yticks(range(len(names)), labels)
     axes.tick_params(length=0)
-    return figure, rows
+    return Photographs(figure), rows
 
 
 def _slice(viewer: Viewer, pair: list[str], columns: list[int]) -> Exhibit:
@@ -178,14 +184,14 @@ def _slice(viewer: Viewer, pair: list[str], columns: list[int]) -> Exhibit:
         for (i, j), number in zip(filled, viewer.image_numbers(places), strict=True)
     ]
     caption = (
-        f"The paper's Figure 3: the two scores of {len(x):,} main test images, in {_BLOCKS} × "
+        f"The CW paper's Figure 3: the two scores of {len(x):,} main test images, in {_BLOCKS} × "
         f"{_BLOCKS} blocks. Left, a random image from each block; right, how many fall in it."
     )
-    return Exhibit("two-concepts", "Two concepts", caption, figure, rows)
+    return Exhibit("two-concepts", "Two concepts", caption, Photographs(figure), rows)
 
 
 def _paths(
-    images: np.ndarray, paths: np.ndarray, pair: list[str], layers: list[str], style: Style
+    images: np.ndarray, paths: np.ndarray, pair: list[str], layers: list[str], colour: str
 ) -> Figure:
     """`paths`: (images, layers, 2) percentiles."""
     figure = Figure((10, 3.4), layout="constrained")
@@ -193,8 +199,8 @@ def _paths(
     for picture, axes, image, path in zip(places[::2], places[1::2], images, paths, strict=True):
         picture.imshow(image)
         picture.set_axis_off()
-        axes.plot(*path.T, **style | {"linestyle": ""})
-        arrow = {"arrowstyle": "->", "color": style["color"], "shrinkA": 4, "shrinkB": 4}
+        axes.plot(*path.T, "o", color=colour)
+        arrow = {"arrowstyle": "->", "color": colour, "shrinkA": 4, "shrinkB": 4}
         for start, end in pairwise(path):
             axes.annotate("", end, start, arrowprops=arrow)
         for layer, point in zip(layers, path, strict=True):

@@ -1,10 +1,14 @@
+import os
+import subprocess
+import sys
 from types import SimpleNamespace
 
 import pytest
 from typer.testing import CliRunner
 
 from cwbench.cli import app
-from cwbench.records import record_path
+from cwbench.records import record_path, write_record
+from tests.report import made_up
 
 SMALL = {"task.images": 1500, "task.pretraining": 200, "train.steps": 20}
 CONCEPTS = ["square", "cross", "ring", "triangle"]
@@ -65,3 +69,31 @@ def runs(tmp_path_factory):
         return record_path(results, record.task, record.method, record.run_id).with_suffix(suffix)
 
     return SimpleNamespace(folder=folder, results=results, records=records, path=path, mine=mine)
+
+
+@pytest.fixture(scope="session")
+def site(tmp_path_factory):
+    """Written by a process of its own, which has neither a cache nor data."""
+    folder = tmp_path_factory.mktemp("report")
+    broken = {"similarity_ratio": {"value": 1, "details": {"matrix": 5}}}
+    private = {"data": "from /home/jane doe/photos", "task_settings": {"toml": "/home/jane/a.toml"}}
+    for one in (
+        *made_up.open_tasks(),
+        *made_up.odd_task(),
+        made_up.record("cw", task="t", protocol="paper", metrics=broken, setup=private),
+        made_up.record("later", task="wbc", recipe=99, run_id="recipe"),
+    ):
+        write_record(one, folder / "results")
+    (folder / "results/wbc/probe/cut.json").write_text('{"schema_version": 2, "ta')
+    (folder / "results/wbc/probe/next.json").write_text('{"schema_version": 3}')
+    (folder / "site" / "figures").mkdir(parents=True)
+    (folder / "site" / "figures" / "mine.png").write_text("mine")
+    code = (
+        "import sys; from cwbench.cli import app\n"
+        "app(['report', '--out', 'site', '--results', sys.argv[1]], standalone_mode=False)\n"
+        "assert 'torch' not in sys.modules"
+    )
+    environment = os.environ | {"CWBENCH_CACHE": str(folder / "cache")}
+    command = [sys.executable, "-c", code, folder / "results"]
+    subprocess.run(command, cwd=folder, env=environment, check=True)
+    return folder / "site"

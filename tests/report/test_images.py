@@ -117,14 +117,14 @@ def test_by_default_one_method_of_each_family_is_shown(runs):
 
 
 def test_the_panels_hold_the_networks_own_numbers(cli, runs, tmp_path, monkeypatch):
-    monkeypatch.setattr("cwbench.report.site.from_records", lambda *_: [])
     monkeypatch.setattr(viewer, "_PATCHES_ACROSS", 3)
     cw, mine = runs.records["cw", 6], runs.records["mine", 6]
     options = "--run", f"{cw.run_id},{mine.run_id}", "--pair", "ring,square", "--device", "cpu"
-    cli("report", "--results", runs.results, "--out", tmp_path, *options)
+    done = cli("report", "--results", runs.results, "--out", tmp_path, *options)
     page = (tmp_path / "index.html").read_text(encoding="utf-8")
-    assert page.count("<figure") == 4
-    assert page.count("not drawn") == 1 and "Name it again with --method" in page
+    assert page.count("<img") == 4 and page.count("Image panels: not drawn") == 1
+    assert "Name it again with --method" in done.stderr and "Name it again" not in page
+    assert str(runs.folder) not in page
 
     scores, _ = reopen(cw, given=Given(device="cpu")).test()  # Both test sets are the same images.
     rings = [int(row["image"]) for row in table(tmp_path, "top-images") if row["axis"] == "ring"]

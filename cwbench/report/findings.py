@@ -1,0 +1,135 @@
+"""What the main tables say, in sentences. Every lead and tie is the table's own.
+
+Text that is added to `Markup` is escaped, so names stay text.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from markupsafe import Markup
+
+from cwbench.leaderboard import wording
+from cwbench.leaderboard.grouping import Entry
+from cwbench.leaderboard.tables import Cell
+from cwbench.report import kinds
+from cwbench.report.views import Sheet
+
+READING, CONTROL = ("purity_auc",), ("cause", "repair")
+_TOPICS = {"cause": "Carrying a concept's effect", "repair": "Removing a shortcut"}
+_TALLIED = {"tie": "they tie"}
+_MOST_NAMED = 6
+
+Scored = tuple[Entry, Cell]
+
+
+@dataclass(frozen=True)
+class Answer:
+    sheet: Sheet
+    metric: str
+    topic: str
+    verdict: str
+    clear: bool
+    sentence: Markup
+
+
+@dataclass(frozen=True)
+class Finding:
+    question: str
+    metrics: Sequence[str]
+    """Those that it explains beside the question."""
+    answers: list[Answer]
+    summary: str = ""
+
+
+def findings(sheets: Sequence[Sheet]) -> list[Finding]:
+    def answers(answer: Callable, metrics: Sequence[str]) -> list[Answer]:
+        return [one for metric in metrics for sheet in sheets for one in answer(sheet, metric)]
+
+    sides = answers(_sides, READING + CONTROL)
+    found = [
+        Finding("Probe afterwards, or build it in?", (), sides, _tally(sides)),
+        Finding("What reads best?", READING, answers(_leader, READING)),
+        Finding("What controls best?", CONTROL, answers(_leader, CONTROL)),
+    ]
+    return [finding for finding in found if finding.answers]
+
+
+def _leader(sheet: Sheet, metric: str) -> Iterator[Answer]:
+    """The best value, with the rows that it is not clearly ahead of."""
+    if len(scored := _ranked(sheet, metric)) < 2:
+        return
+    (first, top), *rest = scored
+    level = [entry for entry, cell in rest if first.label not in cell.behind]
+    sentence = _scored(first, top)
+    if top.estimate.low is None and len(level) == len(rest):
+        verdict, sentence = "no interval", sentence + " has the best value."
+    elif level:
+        verdict, sentence = f"tie of {len(level) + 1}", sentence + " ties with " + _listed(level)
+    else:
+        verdict, sentence = "clear lead", sentence + ", then " + _scored(*rest[0]) + "."
+    sentence += _context(sheet, metric, first) + _one_seed(top, rest[0][1])
+    task = sheet.example.task
+    topic = f"{_TOPICS[metric]}, on {task}" if metric in _TOPICS else task
+    yield Answer(sheet, metric, topic, verdict, not level, sentence)
+
+
+def _sides(sheet: Sheet, metric: str) -> Iterator[Answer]:
+    """The best method that trains the network, against the best that does not."""
+    best: dict[bool, Scored] = {}
+    for entry, cell in _ranked(sheet, metric):
+        best.setdefault(kinds.side(entry) in kinds.BUILT_IN, (entry, cell))
+    if len(best) < 2:
+        return
+    (first, top), (_, below) = best.values()
+    clear, known = first.label in below.behind, None not in (top.estimate.low, below.estimate.low)
+    verdict = f"{kinds.side(first)} leads" if clear else "tie" if known else "no interval"
+    sides = [_scored(e, c, f"{kinds.side(e)} ") for e, c in (best[False], best[True])]
+    sentence = Markup(" · ").join(sides) + (" · one seed only" if _one_seed(top, below) else "")
+    topic = f"{_TOPICS.get(metric, 'Reading')}, on {sheet.example.task}"
+    yield Answer(sheet, metric, topic, verdict, clear, sentence)
+
+
+def _tally(answers: Sequence[Answer]) -> str:
+    counts = Counter(answer.verdict for answer in answers)
+    verdicts = ", ".join(f"{_TALLIED.get(v, v)} in {n}" for v, n in counts.most_common())
+    return f"The best of each kind, compared: {verdicts}."
+
+
+def _ranked(sheet: Sheet, metric: str) -> list[Scored]:
+    return [(entry, cell) for entry, cell in sheet.table.cells(metric) if cell.rank]
+
+
+def _context(sheet: Sheet, metric: str, leader: Entry) -> str:
+    """What the leading value cannot be read without."""
+    plain, ceiling = (kinds.reference(sheet.board, key) for key in ("untouched", "ceiling"))
+    if metric == "repair" and plain is not None and ceiling is not None:
+        return f" The frozen network starts from {plain:.3f}, and the ceiling is {ceiling:.3f}."
+    own = leader.detail("repair", "untouched")
+    if metric == "cause" and own and plain is not None and kinds.side(leader) == "trained":
+        return (
+            f" Until the shortcuts are edited out, {leader.label} gets {own.mean:.0%} of its worst "
+            f"group right, and the frozen network {plain:.0%}."
+        )
+    return ""
+
+
+def _one_seed(*cells: Cell) -> str:
+    return " One seed only." * any(cell.seeds == 1 for cell in cells)
+
+
+def _scored(entry: Entry, cell: Cell, before: str = "") -> Markup:
+    value = wording.numbers(cell.estimate)[0]
+    return Markup("<span>{}{} {}</span>").format(before, _name(entry), value)
+
+
+def _name(entry: Entry) -> Markup:
+    pairs = " (needs pairs)" * kinds.kind(entry).endswith("pairs")
+    return Markup("<b>{}</b>{}").format(entry.label, pairs)
+
+
+def _listed(entries: Sequence[Entry]) -> Markup:
+    names: list[str] = list(map(_name, entries))
+    if len(names) > _MOST_NAMED:
+        names[_MOST_NAMED - 1 :] = [f"{len(names) - _MOST_NAMED + 1} more"]
+    return Markup(" and ").join(filter(None, [Markup(", ").join(names[:-1]), names[-1]])) + "."

@@ -1,0 +1,104 @@
+"""The findings say what the records do, and change with them."""
+
+import numpy as np
+import pytest
+
+from cwbench.leaderboard.grouping import group
+from cwbench.records import Record
+from cwbench.report.findings import findings
+from cwbench.report.overview import overview
+from cwbench.report.palette import Palette
+from cwbench.report.views import views
+from tests.report.made_up import SCRIPT, open_tasks, record
+
+SIDES, READS, CONTROLS = (
+    "Probe afterwards, or build it in?",
+    "What reads best?",
+    "What controls best?",
+)
+
+
+def found(records):
+    boards = group(records)
+    return findings(overview(views(boards, Palette(boards))).sheets)
+
+
+def said(records):
+    return {
+        (finding.question, one.sheet.example.task, one.metric): (
+            one.verdict,
+            one.sentence.striptags(),
+        )
+        for finding in found(records)
+        for one in finding.answers
+    }
+
+
+def test_leads_and_ties_are_told_apart():
+    answers = said(open_tasks())
+    assert answers[READS, "wbc", "purity_auc"] == (
+        "clear lead",
+        "probe 0.930, then class-adjusted 0.900.",
+    )
+    assert answers[READS, "planted", "purity_auc"] == (
+        "tie of 2",
+        "cw-routed 0.950 ties with class-adjusted.",
+    )
+    verdict, sentence = answers[CONTROLS, "planted", "repair"]
+    assert verdict == "tie of 3" and "cw-routed and das (needs pairs)." in sentence
+    assert "starts from 0.600, and the ceiling is 0.920" in sentence
+    verdict, sentence = answers[CONTROLS, "planted", "cause"]
+    assert (
+        verdict == "clear lead" and "cw-routed gets 20%" in sentence and "network 60%" in sentence
+    )
+
+
+def test_either_side_can_win():
+    sides = {
+        key[1:]: verdict for key, (verdict, _) in said(open_tasks()).items() if key[0] == SIDES
+    }
+    assert sides == {
+        ("planted", "purity_auc"): "tie",
+        ("wbc", "purity_auc"): "frozen leads",
+        ("planted", "cause"): "trained leads",
+        ("planted", "repair"): "tie",
+    }
+    summary = found(open_tasks())[0].summary
+    assert summary.endswith("they tie in 2, frozen leads in 1, trained leads in 1.")
+
+
+def test_one_seed_is_owned_up_to():
+    assert all("one seed only" in text.lower() for _, text in said(open_tasks([0])).values())
+    assert not any("seed" in text for _, text in said(open_tasks()).values())
+
+
+def test_without_intervals_there_is_neither_lead_nor_tie():
+    bare = {"schema_version": 1, "task": "t", "protocol": "fair", "seed": 0}
+    records = [
+        Record(**bare, method=name, family=family, metrics={"purity_auc": {"value": value}})
+        for name, family, value in (("a", "post-hoc", 0.9), ("b", "intrinsic", 0.5))
+    ]
+    assert {verdict for verdict, _ in said(records).values()} == {"no interval"}
+    assert said(records[:1]) == {}
+
+
+def test_only_runs_under_the_same_rules_are_summed_up():
+    others = [record(m, p, task="old", recipe=1) for m, p in (("a", 0.9), ("b", 0.5))]
+    others += [record(m, p, task="wbc", protocol="paper") for m, p in (("a", 0.99), ("b", 0.5))]
+    assert said([*open_tasks(), *others]) == said(open_tasks())
+
+
+def test_names_stay_text():
+    (finding,) = found([record(SCRIPT, 0.9), record(f"{SCRIPT}2", 0.9)])
+    assert "<img" not in finding.answers[0].sentence
+    assert finding.answers[0].sentence.count("&lt;img") == 2
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_tie_is_as_large_as_the_leaders_rank_is_wide(seed):
+    values = np.random.default_rng(seed).normal(0.8, 0.015, 9)
+    (finding,) = found([record(f"m{i}", value) for i, value in enumerate(values)])
+    (answer,) = finding.answers
+    worst = answer.sheet.table.rows[0].rank.worst
+    assert answer.verdict == ("clear lead" if worst == 1 else f"tie of {worst}")
+    assert answer.sentence.striptags().startswith(f"m{values.argmax()} ")
