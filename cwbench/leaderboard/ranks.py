@@ -9,7 +9,10 @@ import numpy as np
 
 from cwbench.leaderboard.verdicts import identical
 from cwbench.records import Direction, Protocol
-from cwbench.records.statistics import Sample, has_width, noise, widening
+from cwbench.records.statistics import ERROR_RATE, Sample, has_width, noise, student, widening
+
+_FEW_ROWS = 4
+"""Up to here, one noisy row is in half of the pairs, and would set the floor for all."""
 
 
 @dataclass(frozen=True)
@@ -59,17 +62,30 @@ def contest(samples: Sequence[Sample | None], protocol: Protocol, direction: Dir
     }
     # Among many pairs, some have three seeds that agree by luck. Student's quantile would guard
     # against that only at 36 standard errors for 66 pairs, and leave chance level with the best.
+    count = pairs(len(order))
     least = float(np.median([each.seeds for each in noises.values()])) if noises else 0
-    factor = widening(pairs(len(order)), protocol)
+    factor = widening(count, protocol)
     margins = np.full((len(samples), len(samples)), np.inf)
     ahead = np.zeros(margins.shape, bool)
     for (i, j), each in noises.items():
         gap = abs(present[i].mean - present[j].mean)
         own = hypot(each.photographs, each.seeds)
         margin = factor * hypot(each.photographs, max(each.seeds, least))
+        if len(order) <= _FEW_ROWS:
+            seeds = each.seeds * _widening_for_seeds(count, present[i], present[j])
+            margin = min(margin, hypot(factor * each.photographs, seeds))
         if identical(present[i], present[j]):
             margins[i, j] = margins[j, i] = max(margin, gap)
         elif has_width(gap - own, gap + own):
             margins[i, j] = margins[j, i] = margin
         ahead[i, j] = gap > margins[i, j]
     return Contest(order, margins, ahead)
+
+
+def _widening_for_seeds(count: int, *samples: Sample) -> float:
+    """Bonferroni's factor for `count` pairs, with the few degrees of freedom that seeds have.
+
+    It takes half of the error rate, since it is a second way for a lead to be clear.
+    """
+    degrees = min((len(each.seeds) - 1 for each in samples if len(each.seeds) > 1), default=1)
+    return student(degrees, ERROR_RATE / 2 / count) / student(degrees)

@@ -23,6 +23,10 @@ SEED_NOISE = {
     "5 in every row": np.full(ROWS, 5.0),
     "5 in four rows": 5.0 * (np.arange(ROWS) < 4),
     "from 0.1 to 10": np.geomspace(0.1, 10, ROWS),
+    "none, of 3 rows": np.zeros(3),
+    "5 in each of 3 rows": np.full(3, 5.0),
+    "5 in each of 4 rows": np.full(4, 5.0),
+    "50 in one of 3 rows": np.array([1.5, 1.5, 50]),
 }
 
 
@@ -45,7 +49,7 @@ def simulate(random, truths, seed_noise, protocol=FAIR, seeds=3):
 def false_leads(trials, seed_noise, **design):
     """The share of tables of equal methods that show any lead: the worst case."""
     random, protocol = np.random.default_rng(0), design.get("protocol", FAIR)
-    columns = (simulate(random, np.zeros(ROWS), seed_noise, **design) for _ in range(trials))
+    columns = (simulate(random, 0 * seed_noise, seed_noise, **design) for _ in range(trials))
     return np.mean([contest(column, protocol, "higher").ahead.any() for column in columns])
 
 
@@ -55,21 +59,28 @@ def power(trials, seed_noise, gap, **design):
     variances = 1 + (0.25 + seed_noise**2) / design.get("seeds", 3)
     found = []
     for _ in range(trials):
-        a, b = random.choice(ROWS, 2, replace=False)
-        truths = gap * np.sqrt(variances[a] + variances[b]) * (np.arange(ROWS) == a)
+        a, b = random.choice(len(seed_noise), 2, replace=False)
+        truths = gap * np.sqrt(variances[a] + variances[b]) * (np.arange(len(seed_noise)) == a)
         column = simulate(random, truths, seed_noise, **design)
         found.append(contest(column, protocol, "higher").ahead[a, b])
     return np.mean(found)
 
 
-@pytest.mark.parametrize("noise", ["none", "5 in every row"])
+@pytest.mark.parametrize("noise", ["none", "5 in every row", "5 in each of 4 rows"])
 def test_few_tables_of_equal_methods_show_a_lead(noise):
-    # The first case guards the widening, and the second the floor under the seeds' noise.
+    # The first case guards the widening, and the others the allowance for the seeds' noise.
     assert false_leads(100, SEED_NOISE[noise]) <= 0.1
 
 
 def test_a_real_lead_is_found():
     assert power(40, SEED_NOISE["none"], gap=6) >= 0.9
+
+
+@pytest.mark.parametrize("rows", range(3, 7))
+def test_one_noisy_row_does_not_hide_a_lead_between_two_others(rows):
+    truths, seed_noise = 20.0 * (np.arange(rows) == 0), 300.0 * (np.arange(rows) == 2)
+    column = simulate(np.random.default_rng(0), truths, seed_noise)
+    assert contest(column, FAIR, "higher").ahead[0, 1]
 
 
 @given(st.integers(0, 10**6), st.integers(2, 5), st.integers(1, 3), st.sampled_from([FAIR, PAPER]))
