@@ -130,7 +130,7 @@ def _panel(dots: Sequence[Dot], frame: axes.Frame, levels: Mapping[str, float]) 
         y = frame.level(value)
         lines.append((frame.left, y, frame.right, y))
         box = labelling.along(np.array(lines[-1]), svg.width(name), np.array(bars))
-        centre = (box[:2] + box[2:]) / 2
+        centre = (box[0] + box[2]) / 2, (box[1] + box[3]) / 2
         frame.add(svg.fitted(name, *centre, "middle", fill=svg.MUTED, font_style="italic"))
         taken.append(box)
     if len(dots) <= _MOST_NAMED:

@@ -5,7 +5,9 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
+import numpy as np
 from matplotlib.markers import MarkerStyle
+from matplotlib.transforms import Affine2D
 
 from cwbench.report.charts.svg import (
     Panel,
@@ -74,5 +76,5 @@ def key(lines: Sequence[Keyed]) -> Panel:
 def _outline(marker: Any, size: float) -> str:
     style = MarkerStyle(marker)
     size *= {"s": 0.9, "D": 0.9, "*": 1.4}.get(marker, 1.3 if isinstance(marker, tuple) else 1.1)
-    shape = style.get_path().transformed(style.get_transform().frozen().scale(size, -size))
-    return "".join(path(map(tuple, corners)) for corners in shape.to_polygons(closed_only=False))
+    shape = style.get_path().transformed(style.get_transform() + Affine2D().scale(size, -size))
+    return "".join(path(np.asarray(part).tolist()) for part in shape.to_polygons(closed_only=False))

@@ -30,7 +30,7 @@ _OPTIONAL = {"display": "none", "data_optional": ""}
 Point = tuple[float, float]
 
 
-def element(tag: str, content: str = "", **attributes: object) -> str:
+def element(tag: str, content: str = "", /, **attributes: object) -> str:
     """`content` is markup. An underscore in a name becomes a hyphen, and None is left out."""
     written = "".join(
         f' {name.replace("_", "-")}="{_attribute(value)}"'
