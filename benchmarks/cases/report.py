@@ -9,6 +9,7 @@ from benchmarks.command import timed
 from benchmarks.timing import Options, Table, measure
 from cwbench.leaderboard.sources import published_records
 from cwbench.records import write_record
+from cwbench.support.files import digest
 
 COPIES = (1, 3)
 COMMANDS = ("leaderboard", "report --no-images --out site")
@@ -21,7 +22,7 @@ def tables(options: Options) -> Iterator[Table]:
             folder = Path(name, str(copies))
             for copy in range(copies):
                 for record in records:
-                    own = {"task": record.task + "+" * copy, "run_id": f"{record.run_id}{copy}"}
+                    own = {"task": record.task + "+" * copy, "run_id": digest(record.run_id, copy)}
                     write_record(record.model_copy(update=own), folder / "results")
             for line in COMMANDS:
                 words = line.split()

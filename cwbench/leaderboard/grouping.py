@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from math import isfinite
 from typing import TypeVar, get_args
 
 import numpy as np
@@ -102,7 +101,7 @@ class Entry:
         """A number in a metric's details under each seed; None unless every seed has it."""
         scores = self.scores(metric)
         values = [score.details.get(key) for score in scores.values()]
-        if not values or not all(isinstance(v, int | float) and isfinite(v) for v in values):
+        if not values or not all(isinstance(v, int | float) and abs(v) < 1e300 for v in values):
             return None
         return Sample(tuple(scores), np.array(values, float))
 

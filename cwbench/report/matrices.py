@@ -15,6 +15,7 @@ from cwbench.report.charts.svg import Drawing, Panel
 from cwbench.report.exhibit import Exhibit, Exhibits
 from cwbench.support.files import digest
 
+_LONGEST_COLUMN = 14
 FIRST_SEED = "Each is from its method's lowest seed."
 
 
@@ -29,9 +30,9 @@ class Detailed:
     @property
     def title(self) -> str:
         first, *others = self.entries
-        if not others:
-            return first.label
-        return f"{first.label} and {len(others)} more"
+        if len(others) > 1:
+            return f"{first.label} and {len(others)} more"
+        return " and ".join(entry.label for entry in self.entries)
 
     def owns(self, panel: Panel) -> Panel:
         return replace(panel, methods=[entry.label for entry in self.entries])
@@ -69,7 +70,7 @@ def similarity(board: Board) -> Exhibits:
     panels, rows = [], []
     for one, matrix in zip(found, matrices, strict=True):
         names = one.record.setup.concepts
-        panels.append(one.owns(heat_map(one.title, matrix, names, names, colours)))
+        panels.append(one.owns(heat_map(one.title, matrix, *_sides(names), colours)))
         cells = np.ndenumerate(matrix)
         rows += one.rows([{"a": names[i], "b": names[j], "ratio": v} for (i, j), v in cells])
     caption = (
@@ -100,6 +101,14 @@ def correlation(board: Board) -> Exhibits:
     yield Exhibit("correlation", "Correlation between axes", caption, drawing, rows)
 
 
+def _sides(names: Sequence[str]) -> tuple[Sequence[str], Sequence[str]]:
+    """For the rows and the columns. Long names are written once, and the columns get numbers."""
+    if max(map(len, names)) <= _LONGEST_COLUMN:
+        return names, names
+    numbers = [str(number) for number in range(1, len(names) + 1)]
+    return [f"{name} ({number})" for name, number in zip(names, numbers, strict=True)], numbers
+
+
 def _sharing(found: Sequence[Detailed]) -> str:
-    shared = (", ".join(e.label for e in one.entries) for one in found if len(one.entries) > 1)
+    shared = (", ".join(e.label for e in one.entries) for one in found if len(one.entries) > 2)
     return "".join(f" One panel stands for {names}." for names in shared)

@@ -30,6 +30,12 @@ _STYLE = {
 class Photographs:
     figure: Figure
 
+    @property
+    def size(self) -> tuple[int, int]:
+        """On a page, in CSS pixels."""
+        width, height = self.figure.get_size_inches()
+        return round(96 * width), round(96 * height)
+
     def save(self, file: Path) -> None:
         kind = file.suffix[1:].lower()
         with atomic(file) as scratch:

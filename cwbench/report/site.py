@@ -1,5 +1,6 @@
 """Writes the page and the files that it links to."""
 
+import re
 from collections.abc import Iterator, Sequence
 from importlib.metadata import version
 from pathlib import Path
@@ -17,7 +18,7 @@ from cwbench.report.overview import overview
 from cwbench.report.views import Sheet, View
 from cwbench.support.console import track, warn
 from cwbench.support.errors import UserError
-from cwbench.support.files import digest, slug
+from cwbench.support.files import digest
 from cwbench.support.folders import require_writable
 
 _SIGNATURE = '<meta name="generator" content="cwbench report">'
@@ -73,8 +74,8 @@ def write(views: Sequence[View], left_out: dict[str, str], out: Path) -> Path:
 
 
 def record_link(record: Record) -> str:
-    """Named by the run's id, unless that is no safe name for a file."""
-    safe = record.run_id == slug(record.run_id)
+    """Named by the run's id, unless cwbench did not make that id."""
+    safe = re.fullmatch("[0-9a-f]{16}", record.run_id)
     return f"records/{record.run_id if safe else digest(record.model_dump_json())}.json"
 
 

@@ -98,7 +98,7 @@ def test_methods_that_share_a_space_share_a_heat_map_in_their_own_order_of_conce
     (exhibit,) = matrices.similarity(board)
     own, shared, _ = exhibit.picture.panels
     assert (own.methods, shared.methods) == (["cw"], ["lda", "probe"])
-    assert {"lda and 1 more", "0.90"} <= set(texts(shared)) and "0.20" in texts(own)
+    assert {"lda and probe", "0.90"} <= set(texts(shared)) and "0.20" in texts(own)
     assert [(row["method"], row["a"]) for row in exhibit.rows[::9]] == [
         ("cw", SCRIPT),
         ("lda; probe", "=1+1"),

@@ -150,10 +150,12 @@ def test_a_rows_record_is_the_runs_own(site):
     assert read_record(site / "records" / f"{original.run_id}.json") == original
 
 
-def test_a_runs_id_cannot_lead_out_of_the_folder(cli, tmp_path):
+@pytest.mark.parametrize("run_id", ["../../out", "猫" * 80])
+def test_a_runs_id_does_not_choose_its_file(cli, tmp_path, run_id):
+    odd = {"repair": {"value": 1, "details": {"ceiling": 10**400}}}
     (tmp_path / "results/t/cw").mkdir(parents=True)
-    text = Record(**MINIMAL, run_id="../../out", metrics={}).model_dump_json()
-    (tmp_path / "results/t/cw/a.json").write_text(text)
+    text = Record(**MINIMAL, run_id=run_id, metrics=odd).model_dump_json()
+    (tmp_path / "results/t/cw/a.json").write_text(text, "utf-8")
     cli("report", "--no-images", "--results", tmp_path / "results", "--out", tmp_path / "site")
     assert sorted(path.name for path in tmp_path.iterdir()) == ["results", "site"]
     assert len(list(tmp_path.glob("site/records/*.json"))) == 1

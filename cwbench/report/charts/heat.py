@@ -55,8 +55,14 @@ def heat_map(
     pixels = colours.of(matrix)
     parts = [_heading(heading, right), _image(pixels, left, top, right - left, bottom - top)]
     parts += [fitted(name, left - 5, top + down * (i + 0.5), "end") for i, name in enumerate(rows)]
+    fits = max(map(width, columns)) < across
     for j, name in enumerate(columns):
-        parts.append(turned(name, left + across * (j + 0.6), bottom + 7, -40, "end"))
+        x = left + across * (j + 0.5)
+        parts.append(
+            text(name, x, bottom + 9, "middle")
+            if fits
+            else turned(name, x + 3, bottom + 7, -40, "end")
+        )
     dark, numbers = pixels @ (0.3, 0.6, 0.1) < 128, []
     for (i, j), value in np.ndenumerate(matrix):
         number = f"{value:z.{2 if abs(value) < 10 else 0}f}" * written
