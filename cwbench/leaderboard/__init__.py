@@ -5,3 +5,6 @@ says which of two entries is ahead, and `ranks` which of many. `tables` lays boa
 `terminal`, `markdown`, `latex` and `flat` write them. `overall` and `standings` do the same for
 the suite, across tasks.
 """
+
+SUITE = ("shapes", "wbc", "planted")
+"""The tasks whose data anyone can have. The quickest is first, so that a fault shows early."""

@@ -42,6 +42,8 @@ def layer_name(record: Record) -> str:
 
 def printable(text: str) -> str:
     """`text` on one line, with nothing that a terminal would obey."""
+    if text.isprintable():
+        return text
     return "".join(letter if letter.isprintable() else " " for letter in text)
 
 

@@ -9,8 +9,6 @@ from cwbench.leaderboard.ranks import Rank
 from cwbench.leaderboard.tables import overview
 from cwbench.records import Record
 
-SUITE = ("shapes", "wbc", "planted")
-"""The tasks whose data anyone can have, the quickest first."""
 RULE = (
     "On each task, the methods that have all of these tasks are placed by their mean on its "
     "ranking metric, and equal means share the mean of their places. The order is that of the mean "

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from cwbench.leaderboard import tables
+from cwbench.leaderboard import SUITE, tables
 from cwbench.leaderboard.flat import Flat
 from cwbench.leaderboard.grouping import Entry
 from cwbench.leaderboard.headings import labels
-from cwbench.leaderboard.overall import RULE, SUITE, OverallRow, mean_places
+from cwbench.leaderboard.overall import RULE, OverallRow, mean_places
 from cwbench.records.statistics import Estimate
 from cwbench.report import kinds
 from cwbench.report.choosing import prominence

@@ -4,10 +4,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from cwbench.leaderboard import tables
+from cwbench.leaderboard import SUITE, tables
 from cwbench.leaderboard.grouping import Board, Entry, across, partition
 from cwbench.leaderboard.headings import layer_name
-from cwbench.leaderboard.overall import SUITE
 from cwbench.records import Record
 from cwbench.report import curves, importance, matrices, scatter
 from cwbench.report.choosing import prominence

@@ -12,7 +12,7 @@ function go(changes) {
     next.delete(name);
     for (const value of values === null ? [] : [values].flat()) next.append(name, value);
   }
-  history.pushState(null, "", `#${next}`);
+  if (`${next}` !== `${address()}`) history.pushState(null, "", `#${next}`);
   show();
 }
 
