@@ -19,6 +19,7 @@ READING, CONTROL = ("purity_auc",), ("cause", "repair")
 _TOPICS = {"cause": "Carrying a concept's effect", "repair": "Removing a shortcut"}
 _TALLIED = {"tie": "they tie"}
 _MOST_NAMED = 6
+_WELL_ABOVE_CHANCE = 0.6
 
 Scored = tuple[Entry, Cell]
 
@@ -84,8 +85,12 @@ def _sides(sheet: Sheet, metric: str) -> Iterator[Answer]:
     (first, top), (_, below) = best.values()
     clear, known = first.label in below.behind, None not in (top.estimate.low, below.estimate.low)
     verdict = f"{kinds.side(first)} leads" if clear else "tie" if known else "no interval"
-    sides = [_scored(e, c, f"{kinds.side(e)} ") for e, c in (best[False], best[True])]
-    sentence = Markup(" · ").join(sides) + (" · one seed only" if _one_seed(top, below) else "")
+    both = best[False], best[True]
+    parts: list[str] = [_scored(entry, cell, f"{kinds.side(entry)} ") for entry, cell in both]
+    repairs = [f"{found.mean:.3f}" for entry, _ in both if (found := entry.sample("repair"))]
+    if metric == "cause" and len(repairs) == 2:
+        parts.append(f"their repair is {' and '.join(repairs)}")
+    sentence = Markup(" · ").join(parts + ["one seed only"] * bool(_one_seed(top, below)))
     topic = f"{_TOPICS.get(metric, 'Reading')}, on {sheet.example.task}"
     yield Answer(sheet, metric, topic, verdict, clear, sentence)
 
@@ -105,12 +110,15 @@ def _context(sheet: Sheet, metric: str, leader: Entry) -> str:
     plain, ceiling = (kinds.reference(sheet.board, key) for key in ("untouched", "ceiling"))
     if metric == "repair" and plain is not None and ceiling is not None:
         return f" The frozen network starts from {plain:.3f}, and the ceiling is {ceiling:.3f}."
-    own = leader.detail("repair", "untouched")
-    if metric == "cause" and own and plain is not None and kinds.side(leader) == "trained":
+    before, after = leader.detail("repair", "untouched"), leader.sample("repair")
+    if metric == "cause" and before and after:
         return (
-            f" Until the shortcuts are edited out, {leader.label} gets {own.mean:.0%} of its worst "
-            f"group right, and the frozen network {plain:.0%}."
+            f" Read it beside repair: removing the shortcuts takes the worst group of "
+            f"{leader.label} from {before.mean:.3f} to {after.mean:.3f}."
         )
+    for entry, cell in sheet.table.cells(metric) if metric in READING else ():
+        if entry.label == "class-only" and (cell.estimate.low or 0) > _WELL_ABOVE_CHANCE:
+            return f" Knowing only the class gives {cell.estimate.value:.3f}."
     return ""
 
 

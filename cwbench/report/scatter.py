@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
+from statistics import median
 
 import numpy as np
 
@@ -19,8 +20,9 @@ from cwbench.support.errors import UserError
 PURITY = "purity_auc"
 CONTROL = "reading-against-control"
 _SIZE = (480, 440)
-_FLOORS = {"cause": -0.25, "repair": 0.05}
-"""A point below its floor is drawn at it, so that it does not squash the rest."""
+_FLOORS = {"cause": -0.25, "repair": 0.1, PURITY: 0.5}
+"""A point below its floor is drawn at it, so that it does not squash the rest. The median
+point is never below it."""
 _MOST_NAMED = 40
 """With more points than this, only their tooltips name them."""
 
@@ -74,8 +76,9 @@ def purity_against_accuracy(board: Board) -> Exhibits:
     across = [end for dot in dots for end in ends(dot.x)]
     # Most methods share one accuracy, and their names need room on its right.
     x = axes.linear(f"accuracy: {accuracy}", [*across, min(1, max(across) + 0.3 * np.ptp(across))])
-    y = axes.logit(f"reading: {PURITY}", [end for dot in dots for end in ends(dot.y)])
-    panel = _panel(dots, axes.Frame(x, y, _SIZE, "What does reading cost?", above=22), {})
+    y = axes.logit(f"reading: {PURITY}", _heights(dots, PURITY))
+    size = _SIZE[0], max(_SIZE[1], 26 * min(len(dots), _MOST_NAMED))
+    panel = _panel(dots, axes.Frame(x, y, size, "What does reading cost?", above=22), {})
     caption = (
         "Up and to the right is better. Methods that leave the network frozen share its accuracy. "
         f"{about_bars(board.entries)}"
@@ -98,6 +101,12 @@ def _row(dot: Dot, across: str, up: str) -> dict[str, object]:
     return who | fields(across, dot.x) | fields(up, dot.y)
 
 
+def _heights(dots: Sequence[Dot], metric: str) -> list[float]:
+    """What the upright axis must hold."""
+    floor = min(_FLOORS[metric], median(dot.y.value for dot in dots))
+    return [max(end, floor) for dot in dots for end in ends(dot.y)]
+
+
 def _style(kind: str) -> Style:
     side, _, supervision = kind.partition(", ")
     colour, marker = ("#C2410C", "s") if side in kinds.BUILT_IN else ("#0067A5", "o")
@@ -110,8 +119,7 @@ def _control(
     dots: Sequence[Dot], heading: str, metric: str, scale: Callable, levels: Mapping[str, float]
 ) -> svg.Panel:
     x = axes.logit(f"reading: {PURITY}", [end for dot in dots for end in ends(dot.x)])
-    heights = [max(end, _FLOORS[metric]) for dot in dots for end in ends(dot.y)]
-    y = scale(f"control: {metric}", [*heights, *levels.values()])
+    y = scale(f"control: {metric}", [*_heights(dots, metric), *levels.values()])
     y = replace(y, high=y.high + 0.06 * (y.high - y.low))  # Room for the names at the top.
     return _panel(dots, axes.Frame(x, y, _SIZE, heading, above=22), levels)
 

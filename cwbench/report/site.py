@@ -107,7 +107,7 @@ def _saved(source: Exhibits, heading: str, folder: Path) -> Iterator[Exhibit | A
         except _ODD_DETAILS as error:
             # A record's details are free-form, and one odd record must not lose the whole report.
             warn(f"A figure of {heading} could not be drawn: {error!r}")
-            item = Absent("A figure", "The details in these records do not have the usual form.")
+            item = Absent("A figure", "It could not be made from these runs.")
         if item is None:
             return
         if isinstance(item, Exhibit):

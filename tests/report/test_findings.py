@@ -48,9 +48,14 @@ def test_leads_and_ties_are_told_apart():
     assert verdict == "tie of 3" and "cw-routed and das (needs pairs)." in sentence
     assert "starts from 0.600, and the ceiling is 0.920" in sentence
     verdict, sentence = answers[CONTROLS, "planted", "cause"]
-    assert (
-        verdict == "clear lead" and "cw-routed gets 20%" in sentence and "network 60%" in sentence
-    )
+    assert verdict == "clear lead" and "cw-routed from 0.200 to 0.870" in sentence
+    assert answers[SIDES, "planted", "cause"][1].endswith("their repair is 0.869 and 0.870")
+
+
+@pytest.mark.parametrize(("purity", "told"), [(0.82, True), (0.52, False)])
+def test_a_purity_that_needs_no_concept_is_given_beside_the_best(purity, told):
+    ((_, sentence),) = said([record("probe", 0.9), record("class-only", purity)]).values()
+    assert (f"Knowing only the class gives {purity:.3f}" in sentence) == told
 
 
 def test_either_side_can_win():

@@ -99,7 +99,7 @@ def test_what_cannot_be_read_is_named_and_what_cannot_be_drawn_gets_a_sentence(s
     assert 'data-method="later"' not in text
     assert "--metrics importance,axis_importance,attribution" in text
     assert "made from the records alone" in text
-    assert text.count("do not have the usual form") == 1 and not re.search(r"\w+Error\b", text)
+    assert text.count("could not be made from these") == 1 and not re.search(r"\w+Error\b", text)
 
 
 def test_no_file_names_a_folder_of_the_authors(site):
