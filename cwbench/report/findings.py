@@ -57,22 +57,30 @@ def findings(sheets: Sequence[Sheet]) -> list[Finding]:
 
 
 def _leader(sheet: Sheet, metric: str) -> Iterator[Answer]:
-    """The best value, with the rows that it is not clearly ahead of."""
+    """The rows that the table marks as the best.
+
+    A far lower row may be too noisy to be clearly behind. To call that a tie would mislead.
+    """
     if len(scored := _ranked(sheet, metric)) < 2:
         return
     (first, top), *rest = scored
-    level = [entry for entry, cell in rest if first.label not in cell.behind]
+    level = [entry for entry, cell in rest if cell.best]
+    unplaced = sum(first.label not in cell.behind and not cell.best for _, cell in rest)
     sentence = _scored(first, top)
-    if top.estimate.low is None and len(level) == len(rest):
+    if not top.best:
         verdict, sentence = "no interval", sentence + " has the best value."
     elif level:
         verdict, sentence = f"tie of {len(level) + 1}", sentence + " ties with " + _listed(level)
     else:
-        verdict, sentence = "clear lead", sentence + ", then " + _scored(*rest[0]) + "."
+        verdict = "ahead of the next" if unplaced else "clear lead"
+        sentence += ", then " + _scored(*rest[0]) + "."
+    if top.best and unplaced:
+        rows = "1 lower row is" if unplaced == 1 else f"{unplaced} lower rows are"
+        sentence += f" {rows} too noisy to rule out."
     sentence += _context(sheet, metric, first) + _one_seed(top, rest[0][1])
     task = sheet.example.task
     topic = f"{_TOPICS[metric]}, on {task}" if metric in _TOPICS else task
-    yield Answer(sheet, metric, topic, verdict, not level, sentence)
+    yield Answer(sheet, metric, topic, verdict, top.best and not level, sentence)
 
 
 def _sides(sheet: Sheet, metric: str) -> Iterator[Answer]:
@@ -89,7 +97,7 @@ def _sides(sheet: Sheet, metric: str) -> Iterator[Answer]:
     parts: list[str] = [_scored(entry, cell, f"{kinds.side(entry)} ") for entry, cell in both]
     repairs = [f"{found.mean:.3f}" for entry, _ in both if (found := entry.sample("repair"))]
     if metric == "cause" and len(repairs) == 2:
-        parts.append(f"their repair is {' and '.join(repairs)}")
+        parts.append(Markup("<span>their repair: {} and {}</span>").format(*repairs))
     sentence = Markup(" · ").join(parts + ["one seed only"] * bool(_one_seed(top, below)))
     topic = f"{_TOPICS.get(metric, 'Reading')}, on {sheet.example.task}"
     yield Answer(sheet, metric, topic, verdict, clear, sentence)

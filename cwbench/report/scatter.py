@@ -23,6 +23,7 @@ _SIZE = (480, 440)
 _FLOORS = {"cause": -0.25, "repair": 0.1, PURITY: 0.5}
 """A point below its floor is drawn at it, so that it does not squash the rest. The median
 point is never below it."""
+_CUT = "A bar that reaches the edge goes on beyond it."
 _MOST_NAMED = 40
 """With more points than this, only their tooltips name them."""
 
@@ -61,7 +62,7 @@ def reading_against_control(board: Board) -> Exhibits:
     caption = (
         "Further right, a method reads the planted artefacts better. Further up, it controls them "
         "better. The ceiling is the worst group of a network that was trained without shortcuts. "
-        f"{about_bars(board.entries)}"
+        f"{about_bars(board.entries)} {_CUT}"
     )
     if idle := [dot.entry.label for dot in cause if kinds.lacks_edit(dot.entry)]:
         caption += f" Scored with no edit, since they have none: {', '.join(idle)}."
@@ -73,7 +74,7 @@ def purity_against_accuracy(board: Board) -> Exhibits:
     accuracy = "top1" if "top1" in board.metrics else "balanced_accuracy"
     if not (dots := _dots(board, accuracy, PURITY)):
         return
-    across = [end for dot in dots for end in ends(dot.x)]
+    across = _span([dot.x for dot in dots])
     # Most methods share one accuracy, and their names need room on its right.
     x = axes.linear(f"accuracy: {accuracy}", [*across, min(1, max(across) + 0.3 * np.ptp(across))])
     y = axes.logit(f"reading: {PURITY}", _heights(dots, PURITY))
@@ -81,7 +82,7 @@ def purity_against_accuracy(board: Board) -> Exhibits:
     panel = _panel(dots, axes.Frame(x, y, size, "What does reading cost?", above=22), {})
     caption = (
         "Up and to the right is better. Methods that leave the network frozen share its accuracy. "
-        f"{about_bars(board.entries)}"
+        f"{about_bars(board.entries)} {_CUT}"
     )
     rows = [_row(dot, accuracy, PURITY) for dot in dots]
     title = "Purity against accuracy"
@@ -101,10 +102,17 @@ def _row(dot: Dot, across: str, up: str) -> dict[str, object]:
     return who | fields(across, dot.x) | fields(up, dot.y)
 
 
+def _span(estimates: Sequence[Estimate]) -> list[float]:
+    """Every value, and all but the widest eighth of the intervals, which would squash the rest."""
+    narrowest = sorted(map(ends, estimates), key=lambda pair: pair[1] - pair[0])
+    kept = narrowest[: len(narrowest) - len(narrowest) // 8]
+    return [each.value for each in estimates] + [end for pair in kept for end in pair]
+
+
 def _heights(dots: Sequence[Dot], metric: str) -> list[float]:
     """What the upright axis must hold."""
     floor = min(_FLOORS[metric], median(dot.y.value for dot in dots))
-    return [max(end, floor) for dot in dots for end in ends(dot.y)]
+    return [max(end, floor) for end in _span([dot.y for dot in dots])]
 
 
 def _style(kind: str) -> Style:
@@ -118,7 +126,7 @@ def _style(kind: str) -> Style:
 def _control(
     dots: Sequence[Dot], heading: str, metric: str, scale: Callable, levels: Mapping[str, float]
 ) -> svg.Panel:
-    x = axes.logit(f"reading: {PURITY}", [end for dot in dots for end in ends(dot.x)])
+    x = axes.logit(f"reading: {PURITY}", _span([dot.x for dot in dots]))
     y = scale(f"control: {metric}", [*_heights(dots, metric), *levels.values()])
     y = replace(y, high=y.high + 0.06 * (y.high - y.low))  # Room for the names at the top.
     return _panel(dots, axes.Frame(x, y, _SIZE, heading, above=22), levels)

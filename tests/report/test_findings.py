@@ -49,7 +49,7 @@ def test_leads_and_ties_are_told_apart():
     assert "starts from 0.600, and the ceiling is 0.920" in sentence
     verdict, sentence = answers[CONTROLS, "planted", "cause"]
     assert verdict == "clear lead" and "cw-routed from 0.200 to 0.870" in sentence
-    assert answers[SIDES, "planted", "cause"][1].endswith("their repair is 0.869 and 0.870")
+    assert answers[SIDES, "planted", "cause"][1].endswith("their repair: 0.869 and 0.870")
 
 
 @pytest.mark.parametrize(("purity", "told"), [(0.82, True), (0.52, False)])
@@ -99,11 +99,26 @@ def test_names_stay_text():
     assert finding.answers[0].sentence.count("&lt;img") == 2
 
 
+def test_a_far_lower_row_that_is_merely_noisy_is_no_tie():
+    runs = {
+        "a": [0.9] * 3,
+        "b": [0.8] * 3,
+        "c": [0.7] * 3,
+        "d": [0.6] * 3,
+        "noisy": [0.1, 0.5, 0.9],
+    }
+    records = [record(m, v, seed=s) for m, values in runs.items() for s, v in enumerate(values)]
+    assert list(said(records).values()) == [
+        ("ahead of the next", "a 0.900, then b 0.800. 1 lower row is too noisy to rule out.")
+    ]
+
+
 @pytest.mark.parametrize("seed", range(5))
-def test_a_tie_is_as_large_as_the_leaders_rank_is_wide(seed):
+def test_a_tie_is_of_the_rows_that_the_table_marks(seed):
     values = np.random.default_rng(seed).normal(0.8, 0.015, 9)
     (finding,) = found([record(f"m{i}", value) for i, value in enumerate(values)])
     (answer,) = finding.answers
-    worst = answer.sheet.table.rows[0].rank.worst
-    assert answer.verdict == ("clear lead" if worst == 1 else f"tie of {worst}")
+    marked = [row.entry.label for row in answer.sheet.table.rows if row.cells[0].best]
+    assert answer.verdict == ("clear lead" if len(marked) == 1 else f"tie of {len(marked)}")
     assert answer.sentence.striptags().startswith(f"m{values.argmax()} ")
+    assert all(f"<b>{label}</b>" in answer.sentence for label in marked[:5])
