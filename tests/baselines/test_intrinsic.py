@@ -1,4 +1,6 @@
 import numpy as np
+from types import SimpleNamespace
+
 import pytest
 import torch
 from sklearn.metrics import roc_auc_score
@@ -6,7 +8,7 @@ from sklearn.metrics import roc_auc_score
 import cwbench
 from cwbench.nn import ConceptAxes
 from cwbench.support.errors import UserError
-from cwbench_baselines.aux_loss import concept_cross_entropy
+from cwbench_baselines.aux_loss import AuxLoss, concept_cross_entropy
 from cwbench_baselines.cw_plus import ranking_loss
 
 
@@ -104,3 +106,16 @@ def test_cw_routed_keeps_its_accuracy_where_the_concepts_decide_the_class(run):
     routed, plain = (o.record.metrics for o in run("cw-routed,lda", settings))
     assert routed["top1"].value > plain["top1"].value - 0.08
     assert routed["axis_correlation"].value < 0.7 * plain["axis_correlation"].value
+
+
+def test_aux_loss_does_not_push_the_channels_after_a_relu_towards_zero():
+    torch.manual_seed(0)
+    net = torch.nn.Sequential(torch.nn.Conv2d(3, 2, 1), torch.nn.ReLU())
+    torch.nn.init.constant_(net[0].bias, 10)
+    y = torch.rand(64, 2) < 0.25
+    data = SimpleNamespace(
+        layout=SimpleNamespace(concepts=["a", "b"]),
+        mixed_batch=lambda step: (torch.randn(64, 3, 4, 4), y, torch.ones_like(y)),
+    )
+    AuxLoss().adapt(net, "1", data, SimpleNamespace(train=lambda model, loss: loss(1).backward()))
+    assert net[0].bias.grad.abs().max() < 1e-3 < net[0].weight.grad.abs().max()
