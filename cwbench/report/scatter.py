@@ -128,7 +128,8 @@ def _control(
 ) -> svg.Panel:
     x = axes.logit(f"reading: {PURITY}", _span([dot.x for dot in dots]))
     y = scale(f"control: {metric}", [*_heights(dots, metric), *levels.values()])
-    y = replace(y, high=y.high + 0.06 * (y.high - y.low))  # Room for the names at the top.
+    # The best methods crowd at the top right, and their names need room.
+    x, y = (replace(each, high=each.high + 0.08 * (each.high - each.low)) for each in (x, y))
     return _panel(dots, axes.Frame(x, y, _SIZE, heading, above=22), levels)
 
 
