@@ -11,11 +11,10 @@ from typer import Option
 
 from cwbench.cli.report import Device
 from cwbench.cli.run import Settings, explain_failure
+from cwbench.leaderboard import SUITE
 from cwbench.support.console import say
 from cwbench.support.errors import UserError, unknown
 
-TASKS = ("shapes", "wbc", "planted")
-"""The quickest first, so that a fault in the method shows early."""
 SEEDS = (0, 1, 2)
 
 
@@ -25,7 +24,7 @@ def suite(
         Path | None,
         Option(help="The data of wbc.", show_default="CWBENCH_DATA, or your data folder"),
     ] = None,
-    task: Annotated[str | None, Option(help=f"Only some of {','.join(TASKS)}.")] = None,
+    task: Annotated[str | None, Option(help=f"Only some of {','.join(SUITE)}.")] = None,
     settings: Settings = None,
     device: Device = "auto",
     results: Annotated[Path, Option(help="The folder of records.")] = Path("results"),
@@ -38,9 +37,9 @@ def suite(
 
     if len(methods := sources.split(method)) != 1 or methods == ["all"]:
         raise UserError("The suite takes one method. Run it once for each.")
-    asked = sources.split(task and task.lower()) or TASKS
-    for name in set(asked) - set(TASKS):
-        raise unknown("task of the suite", name, TASKS)
+    asked = sources.split(task and task.lower()) or SUITE
+    for name in set(asked) - set(SUITE):
+        raise unknown("task of the suite", name, SUITE)
     options = {
         "methods": methods,
         "data": data,
@@ -48,7 +47,7 @@ def suite(
         "device": device,
         "results": results,
     }
-    requests = [configure(Request, options | {"task": name}) for name in TASKS if name in asked]
+    requests = [configure(Request, options | {"task": name}) for name in SUITE if name in asked]
 
     from cwbench.runner.suite import execute_suite, plan_suite
     from cwbench.training.devices import rank

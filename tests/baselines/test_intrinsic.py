@@ -1,6 +1,6 @@
-import numpy as np
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from sklearn.metrics import roc_auc_score

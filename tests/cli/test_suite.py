@@ -37,7 +37,7 @@ def suite(cli, monkeypatch):
     """A suite of two tiny tasks, whose published records are those in ./published."""
     Path("mine.py").write_text(MINE)
     Path("other.py").write_text(OTHER)
-    monkeypatch.setattr(sys.modules["cwbench.cli.suite"], "TASKS", ("shapes", "other.py:Other"))
+    monkeypatch.setattr(sys.modules["cwbench.cli.suite"], "SUITE", ("shapes", "other.py:Other"))
     monkeypatch.setattr(sources, "published_records", lambda: read_records(Path("published")))
     return lambda options="": cli(f"suite --method mine.py:Mine {TINY} {options}")
 
