@@ -72,8 +72,7 @@ def test_every_link_leads_to_a_file_and_a_heading():
     for page in PAGES:
         for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose(page)):
             target = page.parent / path if path else page
-            in_manual = page in MANUAL and target in MANUAL
-            if not target.exists() or (anchor and in_manual and anchor not in anchors(target)):
+            if not target.exists() or (anchor and anchor not in anchors(target)):
                 broken.append(f"{page.relative_to(ROOT)}: {path}#{anchor}")
     assert not broken
 
