@@ -47,7 +47,7 @@ def run(
         bool, Option("--validation", help="Score on held-out training data, to choose settings.")
     ] = False,
     device: Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")] = "auto",
-    batch_size: Annotated[int, Option(help="For evaluation. Results do not depend on it.")] = 32,
+    batch_size: Annotated[int, Option(help="For evaluation. It changes only the rounding.")] = 32,
     results: Annotated[Path, Option(help="The folder of records.")] = Path("results"),
     as_json: Annotated[bool, Option("--json", help="Print each record, one a line.")] = False,
 ) -> None:

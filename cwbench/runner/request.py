@@ -31,7 +31,7 @@ class Request(BaseModel):
     """Score on a held-out part of the training data, and leave the test set unread."""
     device: str = "auto"
     batch_size: int = Field(32, gt=0)
-    """For evaluation only: results do not depend on it."""
+    """For evaluation only. It changes the rounding, which a training run can magnify."""
     checkpoints: bool = True
     """Save each intrinsic method's network. A run is then unfinished without that file."""
     results: Path = Path("results")
