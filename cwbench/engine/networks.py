@@ -26,7 +26,7 @@ from cwbench.training.augmentation import Augmented
 from cwbench.training.budget import Budget
 from cwbench.training.devices import seed_everything
 from cwbench.training.states import claim
-from cwbench.training.trainer import BudgetTrainer, Objective
+from cwbench.training.trainer import BudgetTrainer, Objective, check_not_ruined
 
 Adapt = Callable[[nn.Module, BudgetTrainer], tuple[ConceptModel, dict[str, Any]]]
 """Trains a copy of the suffix. It returns the model, and what the harness saw meanwhile."""
@@ -113,6 +113,7 @@ class Networks:
 
         def train(net: nn.Module, trainer: BudgetTrainer) -> tuple[ConceptModel, dict[str, Any]]:
             trainer.train(net)
+            check_not_ruined(self.start.model, net, self.objective)
             return self._at_site(net), {}
 
         if not self.protocol.trains_plain:

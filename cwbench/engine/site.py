@@ -31,7 +31,7 @@ from cwbench.plugins.settings import configure
 from cwbench.records import Hashes
 from cwbench.support.console import say, warn
 from cwbench.support.errors import UserError
-from cwbench.training.budget import Budget
+from cwbench.training.budget import Budget, defaults_for
 from cwbench.training.devices import resolve_device
 
 _SKIPPED_NAMED = 20
@@ -103,7 +103,8 @@ def load(spec: RunSpec, splits: Splits | None = None, editing: bool = False) -> 
         _tell.cache_clear()
     _tell(tuple(splits.notes), tuple(splits.skipped))
     concepts = tuple(choose_concepts(spec.concepts, splits, task.concept_groups))
-    budget, backbone = _budget(spec, splits), _backbone(spec, splits)
+    backbone = _backbone(spec, splits)
+    budget = _budget(spec, splits, backbone)
     size, size_notes = _size(spec, splits, backbone)
     own_head = backbone.pretrained and not backbone.needs_head and not spec.former
     if notes := (*head_notes(splits, backbone), *size_notes):
@@ -144,11 +145,12 @@ def load(spec: RunSpec, splits: Splits | None = None, editing: bool = False) -> 
     )
 
 
-def _budget(spec: RunSpec, splits: Splits) -> Budget:
+def _budget(spec: RunSpec, splits: Splits, backbone: Backbone) -> Budget:
     given = spec.budget.model_dump(exclude_unset=True)
     # The user's epochs must win over a task's default number of steps.
     steps = {"steps": None} if "epochs" in given else {}
-    return configure(Budget, {**splits.budget, **spec.protocol.budget, **steps, **given})
+    gentle = defaults_for(backbone.net) if backbone.pretrained else {}
+    return configure(Budget, {**splits.budget, **spec.protocol.budget, **gentle, **steps, **given})
 
 
 def _backbone(spec: RunSpec, splits: Splits) -> Backbone:

@@ -118,7 +118,7 @@ def site_of(record: Record, data: Path | None, given: Given, fetch: bool = False
         f".{setup.layer}",
         tuple(setup.concepts),
         replace(record.rules, crop_ratio=setup.crop_ratio),
-        configure(Budget, setup.budget),
+        configure(Budget, {"clip": None} | setup.budget),
         setup.split == "validation",
         given.device,
         record.batch_size or RunSpec.batch_size,

@@ -122,7 +122,7 @@ def setup_of(site: Site) -> Setup:
         unused |= {"steps", "learning_rate", "layers"}
     if cut.prefix_dtype == "float32":
         unused.add("prefix_dtype")  # Left unsaid, as in the records from before the setting.
-    for key in ("schedule", "scale_rates", "augment"):  # So are these, at their defaults.
+    for key in ("schedule", "scale_rates", "clip", "augment"):  # So are these, at their defaults.
         if not spec.protocol.trains or getattr(spec.budget, key) == getattr(Budget(), key):
             unused.add(key)
     return Setup(

@@ -4,6 +4,7 @@ import math
 from typing import ClassVar, Literal
 
 from pydantic import Field
+from torch import nn
 
 from cwbench.api import Plugin
 
@@ -26,6 +27,8 @@ class Budget(Plugin):
     """`cosine` warms up first. `step` does not, and divides the rate by 10 every 30 epochs."""
     scale_rates: bool = True
     """Whether a convolution's rate follows its filters' length and the number of convolutions."""
+    clip: float | None = Field(None, ge=0)
+    """The greatest norm of a step's gradient. 0 sets no limit."""
     augment: bool = False
     """Whether training batches are cropped and flipped at random."""
     layers: Literal["from-site", "all"] = "from-site"
@@ -41,3 +44,13 @@ class Budget(Plugin):
         """The budget in steps alone, so that two spellings of it are equal."""
         steps = max(_FEWEST_STEPS, math.ceil(self.epochs * images / self.batch_size))
         return self.model_copy(update={"steps": self.steps or steps, "epochs": 1})
+
+
+def defaults_for(net: nn.Module) -> dict[str, float]:
+    """Unclipped SGD ruins a trained transformer: DINOv2 even at a hundredth of the usual rate."""
+    modules = list(net.modules())
+    layer_norm, batch_norm = (
+        any(isinstance(module, kind) for module in modules)
+        for kind in (nn.LayerNorm, nn.BatchNorm2d)
+    )
+    return {"learning_rate": 0.002, "clip": 1} if layer_norm and not batch_norm else {}

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import count, islice
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -28,6 +29,7 @@ from cwbench.training.states import claim
 CHECKPOINT_SECONDS = 60.0
 _STATISTICS_BATCHES = 16
 _CHANCES_TO_STOP = 5
+_CHECKED_IMAGES, _LEAST_RUIN = 256, 0.2
 _FULL_RATE_CONVOLUTIONS = 2
 _EPOCHS_AT_A_RATE = 30
 _MOMENTUM, _WEIGHT_DECAY, _WARM_UP_SHARE = 0.9, 1e-4, 0.05
@@ -139,6 +141,8 @@ class BudgetTrainer:
                 with torch.autocast(device.type, torch.bfloat16, enabled=mixed):
                     value = total_loss(inputs, labels, torch.from_numpy(rows), step)
                 value.backward()
+                if self.budget.clip:
+                    nn.utils.clip_grad_norm_(model.parameters(), self.budget.clip)
                 optimiser.step()
                 if after_step is not None:
                     after_step(step)
@@ -224,6 +228,24 @@ class BudgetTrainer:
         starts = range(0, images - size + 1, size)
         batches = (order[start : start + size] for order in epochs for start in starts)
         return map(own_share, islice(batches, done, self.steps))
+
+
+@torch.no_grad()
+def check_not_ruined(before: nn.Module, after: nn.Module, objective: Objective) -> None:
+    """Too high a rate can leave finite weights that only guess, which makes every score unfair."""
+    rows = np.sort(np.random.default_rng(0).permutation(len(objective.labels))[:_CHECKED_IMAGES])
+    labels, inputs = objective.labels[rows], objective.inputs.take(rows)
+
+    def balanced_accuracy(net: nn.Module) -> float:
+        hits = torch.cat([net(batch).argmax(1).cpu() for batch in inputs.batches()]) == labels
+        return fmean(float(hits[labels == each].float().mean()) for each in labels.unique())
+
+    old, new, chance = *map(balanced_accuracy, (before, after)), 1 / len(labels.unique())
+    if old - new > max(_LEAST_RUIN, (old - chance) / 2):
+        raise UserError(
+            f"Training ruined the network: its balanced accuracy on training images fell from "
+            f"{old:.0%} to {new:.0%}. Lower the rate with --set train.learning_rate=RATE."
+        )
 
 
 def _better(

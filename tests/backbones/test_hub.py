@@ -106,6 +106,19 @@ def test_a_requested_size_is_never_changed(vit, shared_data, tmp_path):
     assert "resized to that" in planned({})[0].site.splits.notes[-1]
 
 
+def test_a_transformer_is_trained_gently_and_its_record_says_so(vit, shared_data, tmp_path):
+    def recorded(backbone, settings=None, **options):
+        options |= {"task": "folder", "data": shared_data / "zebra", "results": tmp_path}
+        request = Request(methods=["lda"], backbone=backbone, settings=settings or {}, **options)
+        budget = plan(request)[0].record.setup.budget
+        return budget.get("learning_rate"), budget.get("clip")
+
+    assert recorded(vit[1]) == (0.002, 1)
+    assert recorded(vit[1], {"train.learning_rate": 0.01}) == (0.01, 1)
+    assert recorded(vit[1], {"train.clip": 0}) == (0.002, 0)
+    assert recorded("small-cnn") == (0.02, None)
+
+
 def test_remote_code_is_refused_and_not_run(tmp_path):
     config = {"model_type": "mine", "auto_map": {"AutoConfig": "mine.Config"}}
     (tmp_path / "config.json").write_text(json.dumps(config))

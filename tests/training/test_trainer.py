@@ -76,6 +76,20 @@ def test_divergence_is_an_error_and_not_a_result(objective):
         trainer(objective, learning_rate=1e30).train(network())
 
 
+@pytest.mark.parametrize("clip", [0.01, 0.1])
+def test_a_clipped_step_is_as_long_as_the_rate_times_the_limit(objective, clip):
+    net = nn.Sequential(nn.Flatten(), nn.Linear(12, 3))
+    before = nn.utils.parameters_to_vector(net.parameters())
+    trainer(objective, steps=1, learning_rate=0.5, clip=clip).train(net)
+    step = nn.utils.parameters_to_vector(net.parameters()) - before * (1 - 0.5 * 1e-4)
+    assert step.norm().item() == pytest.approx(0.5 * clip, rel=1e-3)
+
+
+def test_a_rate_that_ruins_the_plain_network_is_an_error_and_not_a_result(run):
+    with pytest.raises(UserError, match=r"ruined the network.* fell from \d+% to \d+%"):
+        run("lda", {"train.learning_rate": 30, "task.pretraining": 150})
+
+
 def test_long_filters_turn_as_far_as_short_ones(objective):
     short = network()
     short[0].weight.data *= 2 / short[0].weight.data.norm(dim=1, keepdim=True)
