@@ -6,6 +6,7 @@ Text that is added to `Markup` is escaped, so names stay text.
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from math import inf
 
 from markupsafe import Markup
 
@@ -67,7 +68,7 @@ def findings(overall: Overview, studies: Sequence[Study] = ()) -> list[Finding]:
 
 
 def _advice(overall: Overview, studies: Sequence[Study], repair: bool) -> Iterator[Answer]:
-    """For one job, the best mean place that harms nowhere. A repair must also clearly help."""
+    """For one job, the best mean places that harm nowhere. A repair must also clearly help."""
     columns = [c for c in overall.columns if c.metric in (CONTROL if repair else READING)]
     columns = [column for column in columns if column.counts] or columns
     boards = [column.sheet.board for column in columns]
@@ -75,7 +76,11 @@ def _advice(overall: Overview, studies: Sequence[Study], repair: bool) -> Iterat
         return
     topic = "To repair a shortcut" if repair else "To read a concept"
     sheet, metric = columns[0].sheet, columns[0].metric
+    advised: dict[str, Markup] = {}
+    best = inf
     for row in rows:
+        if row.mean_place > best:
+            break
         scored = [
             pair
             for c in columns
@@ -92,10 +97,10 @@ def _advice(overall: Overview, studies: Sequence[Study], repair: bool) -> Iterat
         sentence = _name(row.entry) + f" has {metric} {values}."
         sentence += _one_seed(*(cell for _, cell in scored))
         sentence += _harm_with_few(row.entry, studies) * repair
-        yield Answer(sheet, metric, topic, row.entry.label, False, sentence)
-        return
-    sentence = Markup("No method clearly beats doing nothing." if repair else "Each does harm.")
-    yield Answer(sheet, metric, topic, "none", False, sentence)
+        advised[row.entry.label], best = sentence, row.mean_place
+    none = Markup("No method clearly beats doing nothing." if repair else "Each does harm.")
+    sentence = Markup(" ").join(advised.values()) or none
+    yield Answer(sheet, metric, topic, " or ".join(advised) or "none", False, sentence)
 
 
 def _harm_with_few(advised: Entry, studies: Sequence[Study]) -> str:

@@ -50,6 +50,12 @@ def test_each_job_gets_a_method_that_harms_nowhere():
     assert said(records)[READS, "wbc", "purity_auc"][1].startswith("probe (harmful on planted)")
 
 
+def test_methods_that_share_the_best_mean_place_are_all_advised():
+    purities = {"shapes": {"a": 0.9, "b": 0.8, "c": 0.7}, "wbc": {"a": 0.8, "b": 0.9, "c": 0.7}}
+    records = [record(m, p, task=task) for task, own in purities.items() for m, p in own.items()]
+    assert advice(records) == {READ: "a or b"}
+
+
 def test_no_repair_is_advised_that_does_not_clearly_help():
     records = [each for each in open_tasks() if each.task == "planted"]
     for each in records:
