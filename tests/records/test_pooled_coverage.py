@@ -18,26 +18,26 @@ MARGINS = _DESIGN.uniform(0.3, 1.6, (DRAWS, 1, CLASSES)) + _DESIGN.normal(0, 0.2
 """(method, draw, 1, class). A photograph is classed rightly if its noise is below the margin."""
 
 
-def coverage(trials, seeds, seed_noise, shared=0.0):
+def coverage(trials, seeds, seed_noise, shared=0.0, means=MARGINS):
     """Of a value and of a difference, and the difference's half-width.
 
     `shared`: the part of the seeds' variance that follows a seed from draw to draw.
     """
-    random = np.random.default_rng(0)
+    random, draws = np.random.default_rng(0), means.shape[1]
     weights = resample(np.arange(CLASSES * PHOTOGRAPHS), FAIR)
     weights = np.vstack([np.ones_like(weights[0]), weights]).reshape(-1, CLASSES, PHOTOGRAPHS)
     weights = (weights / weights.sum(-1, keepdims=True)).transpose(1, 2, 0)
-    runs = tuple(np.ndindex(DRAWS, seeds))
+    runs = tuple(np.ndindex(draws, seeds))
 
     def margins(count):
-        own, common = (random.normal(size=(2, d, count, CLASSES)) for d in (DRAWS, 1))
-        return MARGINS + seed_noise * ((1 - shared) ** 0.5 * own + shared**0.5 * common)
+        own, common = (random.normal(size=(2, d, count, CLASSES)) for d in (draws, 1))
+        return means + seed_noise * ((1 - shared) ** 0.5 * own + shared**0.5 * common)
 
     truth = ndtr(margins(20_000)).min(-1).mean((1, 2))
     found = []
     for _ in range(trials):
         # Every draw and method sees the same photographs, and mostly finds the same ones hard.
-        parts = {(): 0.5, (DRAWS, 1): 0.2, (2, 1, 1): 0.1, (2, DRAWS, seeds): 0.2}
+        parts = {(): 0.5, (draws, 1): 0.2, (2, 1, 1): 0.1, (2, draws, seeds): 0.2}
         hardness = sum(
             share**0.5 * random.standard_normal((*shape, CLASSES, PHOTOGRAPHS), "f")
             for shape, share in parts.items()
@@ -77,3 +77,6 @@ if __name__ == "__main__":
     cases = [(1, 0.15), (1, 0.15, 0.5), (3, 0.15), (3, 0.15, 0.5)]
     for case in cases:
         print(case, "{:.1%} {:.1%} ±{:.3f}".format(*coverage(int(sys.argv[1]), *case)))
+    # The hardest case: few draws, and a gap that is alike in all, so that only seeds spread it.
+    alike = np.stack([MARGINS[0, :3], MARGINS[0, :3] + 0.2])
+    print("3 draws {:.1%} {:.1%} ±{:.3f}".format(*coverage(int(sys.argv[1]), 1, 0.15, 0, alike)))
