@@ -15,8 +15,7 @@ from cwbench.records import Record, pack, read_record, read_records
 from cwbench.records.protocols import FAIR
 from cwbench.records.statistics import interval
 
-ROOT = Path(__file__).parents[2]
-FIXTURES = ROOT / "tests/fixtures"
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 
 def stored(version):
@@ -46,11 +45,11 @@ def test_every_format_opens_whole_as_format_3(version):
     assert record.metrics["purity_auc"].bounded and not record.metrics["axis_correlation"].bounded
 
 
-@pytest.mark.parametrize("folder", ["results", "tests/fixtures/release-1"])
+@pytest.mark.parametrize("folder", ["release-1", "release-2"])
 def test_stored_records_keep_their_tables_rows_and_values(folder):
     """Against the rule of formats 1 and 2, applied to the files themselves."""
     tables = defaultdict(lambda: defaultdict(list))
-    for path in (ROOT / folder).glob("*/*/*.json"):
+    for path in (FIXTURES / folder).glob("*/*/*.json"):
         r = json.loads(path.read_text())
         setup, hashes = r["setup"], r["hashes"]
         table = [r["task"], r["protocol"], hashes["data"], sorted(setup["concepts"])]
@@ -72,7 +71,7 @@ def test_stored_records_keep_their_tables_rows_and_values(folder):
         frozenset(
             row((r.run_id for r in e.records), e.sample("purity_auc").mean) for e in board.entries
         )
-        for board in group(read_records(ROOT / folder))
+        for board in group(read_records(FIXTURES / folder))
     }
     assert before and after == before
 

@@ -169,8 +169,6 @@ def test_a_record_never_chooses_an_artefacts_code():
 
 
 def test_a_record_of_release_2_is_not_rebuilt_with_todays_artefacts():
-    (path, *_) = sorted((Path(__file__).parents[2] / "results/planted/lda").glob("*.json"))
-    record = read_record(path)
-    record.setup.task_settings.pop("draw", None)
+    record = read_record(min(Path(__file__).parents[1].glob("fixtures/release-2/planted/lda/*")))
     with pytest.raises(UserError, match="fainter artefacts of release 2"):
         rebuild.site_of(record, None, rebuild.Given())
