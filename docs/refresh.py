@@ -44,8 +44,8 @@ def _output(line: str) -> str:
 
 
 def _differences(a: str, b: str) -> str:
-    records = [record for record in sources.load(RESULTS) if record.method in (a, b)]
-    sides = (comparison.find(name, lambda: [r for r in records if _repairs(r)]) for name in (a, b))
+    records = [r for r in sources.select(_records(), methods=f"{a},{b}") if "repair" in r.metrics]
+    sides = (comparison.find(name, lambda: records) for name in (a, b))
     rows = [
         ["images", "network", "labels", "runs", "plain", a, b, "difference", "verdict", "ceiling"]
     ]
@@ -59,10 +59,6 @@ def _differences(a: str, b: str) -> str:
         where = [setup.data, setup.backbone, str(setup.labels or "all"), str(len(means[a].runs))]
         rows.append([*where, *values, difference, found.overall.verdict, ceiling])
     return "".join(f"| {' | '.join(row)} |\n" for row in rows)
-
-
-def _repairs(record: Record) -> bool:
-    return "repair" in record.metrics and not record.changed_settings
 
 
 def _printed(line: str) -> str:
@@ -79,7 +75,11 @@ def draw(path: Path) -> None:
 
 
 def _boards() -> list[grouping.Board]:
-    return grouping.group([run for run in sources.load(RESULTS) if not run.changed_settings])
+    return grouping.group(_records())
+
+
+def _records() -> list[Record]:
+    return [run for run in sources.load(RESULTS) if not run.changed_settings]
 
 
 if __name__ == "__main__":

@@ -107,8 +107,8 @@ def test_a_requested_size_is_never_changed(vit, shared_data, tmp_path):
 
 
 def test_a_transformer_is_trained_gently_and_its_record_says_so(vit, shared_data, tmp_path):
-    def recorded(backbone, settings=None, **options):
-        options |= {"task": "folder", "data": shared_data / "zebra", "results": tmp_path}
+    def recorded(backbone, settings=None):
+        options = {"task": "folder", "data": shared_data / "zebra", "results": tmp_path}
         request = Request(methods=["lda"], backbone=backbone, settings=settings or {}, **options)
         budget = plan(request)[0].record.setup.budget
         return budget.get("learning_rate"), budget.get("clip")
