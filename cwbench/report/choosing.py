@@ -1,7 +1,7 @@
 """Which runs and concepts are shown with images, and where the runs' files are."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -64,18 +64,25 @@ def by_id(boards: Sequence[Board], run_ids: Sequence[str]) -> list[Choice]:
     return [_choice(boards, *places[key], record, True) for key, record in chosen.items()]
 
 
-def by_default(boards: Sequence[Board], method: str | None = None) -> list[Choice]:
-    """For each task, from one table: the purest method of each family, or else `method`."""
+def by_default(
+    boards: Sequence[Board], method: str | None = None, skipped: Container[str] = ()
+) -> list[Choice]:
+    """For each task, from one table: the purest method of each family, or else `method`.
+
+    `skipped`: the ids of runs that are never chosen.
+    """
+
+    def runs(entry: Entry) -> list[Record]:
+        return [r for r in entry.records if method in (None, r.method) and r.run_id not in skipped]
 
     def entries(board: Board) -> list[Entry]:
-        found = [e for e in board.entries if method is None or e.newest.method == method]
-        return sorted(found, key=_purity, reverse=True)
+        return sorted(filter(runs, board.entries), key=_purity, reverse=True)
 
     choices = []
     for of_task in partition(filter(entries, boards), lambda board: board.example.task):
         board = max(of_task, key=prominence)
         for entry, *_ in partition(entries(board), lambda entry: entry.newest.family):
-            record = _with_seed(entry, entry.seeds[0])
+            record = min(reversed(runs(entry)), key=lambda run: run.seed)
             choices.append(_choice(boards, board, entry, record, method is not None))
     return choices
 

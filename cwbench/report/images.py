@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from cwbench.leaderboard import wording
+from cwbench.leaderboard import sources, wording
 from cwbench.leaderboard.grouping import Board
 from cwbench.leaderboard.headings import layer_name
 from cwbench.records import Record
@@ -50,7 +50,9 @@ def add(
 ) -> None:
     """Put the panels under their runs' tables. `records` still have their folders."""
     sheets = {sheet.heading: sheet for view in views for sheet in view.sheets if not sheet.across}
-    if not _worth_trying(boards, wanted):
+    asked = any((wanted.data, wanted.runs, wanted.pair, wanted.task, wanted.method, wanted.train))
+    skipped = set() if asked else _out_of_reach(records, wanted.results)
+    if all(record.run_id in skipped for record in records):
         say("For the image panels, add --data DIR, and --train unless the runs were made here.")
         return leave_out(views)
     from cwbench.engine.evaluation import Evaluation
@@ -65,7 +67,8 @@ def add(
     if wanted.runs:
         choices = choosing.by_id(boards, wanted.runs)
     else:
-        choices = choosing.by_default([b for b in boards if task in (None, b.example.task)], method)
+        of_task = [board for board in boards if task in (None, board.example.task)]
+        choices = choosing.by_default(of_task, method, skipped)
     if not choices:
         raise UserError("No record has that --task and --method. `cwbench leaderboard` shows them.")
     pair = _pair(wanted.pair, [name for c in choices for name in c.record.setup.concepts])
@@ -95,12 +98,13 @@ def add(
         sheets[choice.board.heading].groups.append(group)
 
 
-def _worth_trying(boards: Sequence[Board], wanted: Wanted) -> bool:
-    if any((wanted.data, wanted.runs, wanted.pair, wanted.task, wanted.method, wanted.train)):
-        return True
-    records = (record for board in boards for record in board.records)
-    kept = any(choosing.checkpoint(wanted.results, record).is_file() for record in records)
-    return kept or bool(cache.contents())
+def _out_of_reach(records: Sequence[Record], results: Path | None) -> set[str]:
+    """The ids of the runs whose networks are surely not on this machine."""
+    ids = {record.run_id for record in records}
+    if not (cache.contents() or any(choosing.checkpoint(results, r).is_file() for r in records)):
+        return ids
+    published = {record.run_id: record for record in sources.published_records()}
+    return ids - {record.run_id for record in records if record != published.get(record.run_id)}
 
 
 def _pair(asked: Sequence[str], concepts: Sequence[str]) -> list[str]:

@@ -116,6 +116,20 @@ def test_by_default_one_method_of_each_family_is_shown(runs):
     assert [record.setup.layer_number for record in choice.layers] == [4, 6]
 
 
+def test_published_runs_are_not_reopened_unasked(cli, runs, tmp_path, monkeypatch):
+    own, reopened = runs.records["mean-difference", 6], set()
+
+    def refuse(record, *_):
+        reopened.add(record.method)
+        raise UserError("Not here.")
+
+    published = [record for record in runs.records.values() if record is not own]
+    monkeypatch.setattr("cwbench.leaderboard.sources.published_records", lambda: published)
+    monkeypatch.setattr("cwbench.runner.rebuild.reopen", refuse)
+    cli("report", "--results", runs.results, "--out", tmp_path, "--device", "cpu")
+    assert reopened == {"mean-difference"}
+
+
 def test_the_panels_hold_the_networks_own_numbers(cli, runs, tmp_path, monkeypatch):
     monkeypatch.setattr(viewer, "_PATCHES_ACROSS", 3)
     cw, mine = runs.records["cw", 6], runs.records["mine", 6]
