@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import lru_cache
 
 from torch import nn
 
@@ -21,6 +22,9 @@ from cwbench.support.errors import UserError, unknown
 from cwbench.support.exits import Exited
 from cwbench.support.folders import cache_folder, require_writable
 from cwbench.training.budget import Budget
+
+# A sweep plans each of its seeds and layers.
+_warn_once = lru_cache(warn)
 
 
 def plan(
@@ -95,7 +99,7 @@ def _suits(method: ConceptMethod, site: Site, named: bool) -> bool:
     except UserError as error:
         if named:
             raise
-        warn(f"{error} It is left out.")
+        _warn_once(f"{error} It is left out.")
         return False
     return True
 
