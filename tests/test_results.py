@@ -13,7 +13,6 @@ from cwbench.sweep.suite import suite_requests
 from docs.refresh import PAGE, PICTURE, RESULTS, draw, refreshed
 
 RELEASE_1 = Path(__file__).parent / "fixtures" / "release-1"
-ONE_SEED = {"waterbirds": {"cw", "erase-retrain", "group-balanced", "group-dro"}}
 
 
 @pytest.fixture(scope="module")
@@ -85,5 +84,5 @@ def test_the_main_table_of_an_open_task_has_all_the_runs_of_the_suite(task, reco
     requests = suite_requests([task], None, {})
     wanted = sorted((r.settings.get("task.draw"), seed) for r in requests for seed in r.seeds)
     runs = {e.label: sorted((r.setup.draw, r.seed) for r in e.records) for e in board.entries}
-    assert len(runs) >= 10
-    assert {label for label in runs if runs[label] != wanted} == ONE_SEED.get(task, set())
+    assert len(runs) >= (10 if task == "waterbirds" else 15)
+    assert not [label for label in runs if runs[label] != wanted]
