@@ -52,7 +52,7 @@ def add(
     sheets = {sheet.heading: sheet for view in views for sheet in view.sheets if not sheet.across}
     asked = any((wanted.data, wanted.runs, wanted.pair, wanted.task, wanted.method, wanted.train))
     skipped = set() if asked else _out_of_reach(records, wanted.results)
-    if all(record.run_id in skipped for record in records):
+    if all(record.run_id in skipped for board in boards for record in board.records):
         say("For the image panels, add --data DIR, and --train unless the runs were made here.")
         return leave_out(views)
     from cwbench.engine.evaluation import Evaluation

@@ -10,6 +10,7 @@ from PIL import Image
 from scipy.stats import percentileofscore
 
 from cwbench.leaderboard.grouping import group
+from cwbench.records import write_record
 from cwbench.report import choosing, explanation, viewer
 from cwbench.report.viewer import Viewer, receptive_field
 from cwbench.runner.rebuild import Given, reopen
@@ -128,6 +129,18 @@ def test_published_runs_are_not_reopened_unasked(cli, runs, tmp_path, monkeypatc
     monkeypatch.setattr("cwbench.runner.rebuild.reopen", refuse)
     cli("report", "--results", runs.results, "--out", tmp_path, "--device", "cpu")
     assert reopened == {"mean-difference"}
+
+
+def test_a_report_is_made_when_published_runs_replace_all_of_ones_own(
+    cli, runs, tmp_path, monkeypatch
+):
+    own = runs.records["cw", 6]
+    write_record(own, tmp_path / "results")
+    newer = own.model_copy(update={"run_id": "0" * 16, "method_version": own.method_version + 1})
+    monkeypatch.setattr("cwbench.leaderboard.sources.published_records", lambda: [newer])
+    monkeypatch.setattr("cwbench.support.cache.contents", lambda: ["a network"])
+    done = cli("report", "--results", tmp_path / "results", "--published", "--out", tmp_path / "to")
+    assert "For the image panels" in done.stderr
 
 
 def test_the_panels_hold_the_networks_own_numbers(cli, runs, tmp_path, monkeypatch):
